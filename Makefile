@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint
+
+install: .venv/.installed
+
+demo: .venv/.base
+	$(BIN)/rota demo
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What the demo needs: no torch.
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[sandbox]'
+	touch $@
+
+.venv/.installed: .venv/.base runtime/pyproject.toml
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[sandbox,dev]' --editable './runtime[huggingface]'
+	touch $@

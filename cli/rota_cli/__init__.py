@@ -1,0 +1,1 @@
+"""The `rota` command and its sandbox."""

@@ -1,0 +1,1 @@
+"""The Kubernetes operator: API types, the cluster view, and the cycle that acts on plans."""

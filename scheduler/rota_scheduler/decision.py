@@ -1,0 +1,59 @@
+"""The planner's output."""
+
+from enum import StrEnum
+
+from rota_scheduler.terms import Assignment, ExecutionPlan, Record
+
+
+class Reason(StrEnum):
+    """Why a job waits. `Plan.waiting` has the same in words."""
+
+    NO_GPU_TYPE = "NoGPUType"
+    TOO_LARGE = "TooLarge"
+    NO_MATCHING_NODE = "NoMatchingNode"
+    GPUS_BUSY = "GPUsBusy"
+    FRAGMENTED = "Fragmented"
+    NODE_RESOURCES = "NodeResources"
+    UNKNOWN_QUEUE = "UnknownQueue"
+    QUOTA = "Quota"
+    HELD = "RoomHeld"
+    POLICY = "Policy"
+
+
+class Alternative(Record, frozen=True):
+    """A configuration that the planner weighed for a job."""
+
+    gpu_type: str
+    gpus: int
+    steps_per_second: float | None = None
+    seconds_left: float | None = None
+    cost: float | None = None
+    """Of the remaining work, at the GPU type's price."""
+    plan: ExecutionPlan | None = None
+
+
+class QueueShare(Record, frozen=True):
+    """A queue's GPUs by type, its descendants' included."""
+
+    used: dict[str, int]
+    entitled: dict[str, int]
+
+
+class Plan(Record, frozen=True, omit_defaults=False):
+    """The state to move to. A running job that is missing from `assignments` is to be stopped.
+
+    An assignment may lie on GPUs that other jobs must leave first; its pods are made once they have.
+    """
+
+    assignments: dict[str, Assignment] = {}
+    waiting: dict[str, str] = {}
+    reasons: dict[str, Reason] = {}
+    holds: dict[str, Assignment] = {}
+    """Room kept for starving jobs until jobs that can't be stopped have left it."""
+    shares: dict[str, dict[str, float]] = {}
+    deficits: dict[str, dict[str, float]] = {}
+    queues: dict[str, QueueShare] = {}
+    alternatives: dict[str, tuple[Alternative, ...]] = {}
+    gap: float = 0.0
+    replan_seconds: float | None = None
+    """When time alone may change the plan: a round ends, a job starves, a minimum run is over."""

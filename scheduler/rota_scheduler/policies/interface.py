@@ -1,0 +1,41 @@
+"""What a policy is given and what it returns. Queues, starvation, placement and job classes are not its concern."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rota_scheduler.arrays import Floats
+from rota_scheduler.candidates.table import Candidates
+from rota_scheduler.snapshot import GpuType, Job, Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """The jobs of one queue, sorted by name, and the GPUs that it may count on.
+
+    Every job has a candidate. A job that must stay as it is has only its current one.
+    """
+
+    jobs: Sequence[Job]
+    candidates: Candidates
+    pools: Sequence[GpuType]
+    capacity: Floats
+    """GPUs in each pool."""
+    restart: Floats
+    """Each job's restart stall, in seconds."""
+    work: Floats
+    """Each job's remaining steps; an estimate where it gave no size or has outlived it."""
+    settings: Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Valuation:
+    values: Floats
+    """One for each candidate, switching cost included. The solver maximises their sum, and never picks one of 0."""
+    shares: dict[str, dict[str, float]] = field(default_factory=dict)
+    deficits: dict[str, dict[str, float]] = field(default_factory=dict)
+    replan_seconds: float | None = None
+
+
+class Policy(Protocol):
+    def __call__(self, problem: Problem, /) -> Valuation: ...

@@ -1,0 +1,308 @@
+"""The planner's input. It holds no clock and no Kubernetes type: times are durations up to the moment it was taken."""
+
+from collections import Counter
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from rota_scheduler.terms import (
+    Amount,
+    Assignment,
+    Count,
+    Degree,
+    ExecutionPlan,
+    Fraction,
+    Name,
+    Record,
+    Resources,
+    Seconds,
+    Weight,
+)
+
+Signed = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Speed = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class PolicyName(StrEnum):
+    COMPLETION_TIME = "completion-time"
+    MAX_MIN_FAIRNESS = "max-min-fairness"
+    FINISH_TIME_FAIRNESS = "finish-time-fairness"
+    MAKESPAN = "makespan"
+    FIFO = "fifo"
+    SHORTEST_JOB_FIRST = "shortest-job-first"
+    THROUGHPUT = "throughput"
+    COST = "cost"
+
+
+class JobClass(StrEnum):
+    STANDARD = "Standard"
+    GUARANTEED = "Guaranteed"
+    OPPORTUNISTIC = "Opportunistic"
+
+
+class Technique(StrEnum):
+    """What a job's execution plans may use, beyond plain data parallelism."""
+
+    ACCUMULATION = "accumulation"
+    CHECKPOINTING = "checkpointing"
+    ZERO2 = "zero2"
+    ZERO3 = "zero3"
+    OFFLOAD = "offload"
+    TENSOR = "tensor"
+    PIPELINE = "pipeline"
+
+
+class Taint(Record, frozen=True):
+    key: str
+    value: str = ""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
+
+
+class Toleration(Record, frozen=True):
+    key: str = ""
+    operator: Literal["Equal", "Exists"] = "Equal"
+    value: str = ""
+    effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
+
+
+class Requirement(Record, frozen=True):
+    """A test of one node label, as in node affinity. The key `metadata.name` tests the node's name."""
+
+    key: str
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
+    values: tuple[str, ...] = ()
+
+
+class Constraints(Record, frozen=True):
+    """Which nodes a job's workers may use."""
+
+    node_selector: dict[str, str] = {}
+    node_affinity: tuple[tuple[Requirement, ...], ...] = ()
+    """A node must meet every requirement of one of these terms."""
+    tolerations: tuple[Toleration, ...] = ()
+    excluded_nodes: tuple[str, ...] = ()
+    """Ruled out by what only the caller knows: other pods' affinity, volumes, a start that failed."""
+    together: str | None = None
+    """A node label whose value all workers must share."""
+    apart: str | None = None
+    """A node label whose value no two workers may share."""
+
+
+class Node(Record, frozen=True):
+    """A ready node. Leave out those that are not: their jobs are planned anew."""
+
+    name: Name
+    gpu_type: str = ""
+    gpus: Count = 0
+    used_gpus: Count = 0
+    """Taken, or about to be, by pods that are not in this snapshot's jobs."""
+    releasing_gpus: Count = 0
+    """Held by workers that are shutting down. They can be assigned, but GPUs that are free now come first."""
+    resources: Resources | None = None
+    """What pods outside this snapshot's jobs leave of the other resources. None means that they set no limit."""
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    domain: str = ""
+    """Nodes of one topology domain talk to each other fastest."""
+    cordoned: bool = False
+    """Takes no new workers."""
+    leaving: bool = False
+    """About to go away: it takes no new workers, and resumable jobs move off."""
+    idle_seconds: Seconds | None = None
+    """How long ago other schedulers last used its GPUs, or it joined."""
+    devices: tuple[str, ...] = ()
+    """The GPUs that may be shared, by name: those that are published through DRA and that no other scheduler uses."""
+
+
+class GpuType(Record, frozen=True):
+    name: Name
+    memory_mib: Amount | None = field(default=None, name="memoryMiB")
+    price_per_hour: Amount | None = None
+    intra_node_gbps: Amount | None = None
+    """Gigabytes a second between the GPUs of one node."""
+    inter_node_gbps: Amount | None = None
+    host_gbps: Amount | None = None
+
+
+class Queue(Record, frozen=True):
+    name: Name
+    parent: str | None = None
+    weight: Weight = 1.0
+    guarantee: dict[Name, Count] = {}
+    limit: dict[Name, Count] = {}
+    policy: PolicyName | None = None
+    """Among its jobs. The default is the parent's, then the snapshot's."""
+    recent_gpu_seconds: Amount = 0.0
+    """GPU time that its own jobs have had, decayed: see `queues.usage`."""
+
+
+class Throughput(Record, frozen=True):
+    """The whole job's speed in one configuration; 0 means that it can't run so."""
+
+    gpu_type: Name
+    gpus: Degree
+    steps_per_second: Speed
+    nodes: Degree | None = None
+    """How many nodes the GPUs were on. The default is as few as they fit on."""
+    plan: ExecutionPlan | None = None
+    cpus_per_gpu: Amount | None = None
+
+
+class GpuRange(Record, frozen=True):
+    min: Count = 1
+    max: Count | None = None
+    sizes: Annotated[tuple[Count, ...], Meta(max_length=256)] = ()
+    """The default is min, max and the powers of two between."""
+    per_worker: Degree | None = None
+
+    def __post_init__(self) -> None:
+        if self.largest < self.min:
+            raise ValueError(f"max ({self.max}) is below min ({self.min})")
+        if self.min == 0 < self.largest:
+            raise ValueError("min must be at least 1, unless the job uses no GPUs")
+        if any(not self.min <= size <= self.largest for size in self.sizes):
+            raise ValueError("sizes must lie between min and max")
+
+    @property
+    def largest(self) -> int:
+        return max((self.min, *self.sizes)) if self.max is None else self.max
+
+
+class ModelShape(Record, frozen=True):
+    """What the step-time and memory models need to know of a transformer."""
+
+    parameters: Annotated[int, Meta(ge=1, le=10**14)]
+    layers: Degree
+    hidden: Annotated[int, Meta(ge=1, le=2**20)]
+    sequence: Annotated[int, Meta(ge=1, le=2**24)]
+    global_batch: Annotated[int, Meta(ge=1, le=2**24)]
+    kv_heads: Degree | None = None
+
+
+class Configuration(Record, frozen=True):
+    gpu_type: Name
+    gpus: Degree
+    plan: ExecutionPlan | None = None
+
+
+class Stalls(Record, frozen=True):
+    """Seconds without progress that a change costs one job, where known. The default is `Settings.restart_seconds`."""
+
+    restart: Seconds | None = None
+    grow: Seconds | None = None
+    shrink: Seconds | None = None
+
+
+class SharedSpeed(Record, frozen=True):
+    """A job's speed beside others on one GPU, as a fraction of its speed alone."""
+
+    gpu_type: Name
+    partners: tuple[str, ...]
+    """The others' profiles."""
+    fraction: Annotated[float, Meta(ge=0, le=2)]
+
+
+class Sharing(Record, frozen=True):
+    """A one-GPU job's consent to share its GPU. It takes effect once `Job.gpu_memory_mib` is known."""
+
+    group: Name
+    """Only jobs of one group, a namespace, share."""
+    compute: Fraction | None = None
+    """The part of the GPU's time that the job keeps busy when alone."""
+    speeds: tuple[SharedSpeed, ...] = ()
+
+
+class Job(Record, frozen=True):
+    name: Name
+    gpus: GpuRange = GpuRange()
+    workers: Degree | None = None
+    """Exactly this many equal workers, which may share nodes. Otherwise there is one worker a node."""
+    resumable: bool = False
+    job_class: JobClass = field(default=JobClass.STANDARD, name="class")
+    queue: str | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    weight: Weight = 1.0
+    deadline_seconds: Signed | None = None
+
+    # What it needs.
+    gpu_types: tuple[str, ...] = ()
+    per_worker: Resources = {}
+    per_gpu: Resources = {}
+    constraints: Constraints | None = None
+    gpu_memory_mib: Amount | None = field(default=None, name="gpuMemoryMiB")
+    """What one of its processes needs of a device, probed or measured."""
+
+    # How fast it runs.
+    steps_remaining: Amount | None = None
+    throughput: tuple[Throughput, ...] = ()
+    measured: tuple[Throughput, ...] = ()
+    profile: str | None = None
+    """Jobs of one profile run alike."""
+    model: ModelShape | None = None
+    plans: tuple[Technique, ...] = ()
+    out_of_memory: tuple[Configuration, ...] = ()
+    requested: Configuration | None = None
+    """What a Guaranteed job is promised the speed of. The default is `gpus.min` of its first GPU type."""
+    stalls: Stalls | None = None
+    reports_progress: bool = False
+    """Its speed can be measured, so profiling it is of use."""
+    live_resize: bool = False
+    """Its workers survive a resize, so it grows or shrinks around the nodes that it has."""
+    mixed_types: bool = False
+    """It balances its batch over unequal GPUs."""
+    sharing: Sharing | None = None
+
+    # Where it stands.
+    current: Assignment | None = None
+    starting: bool = False
+    """`current` is held for it, but it does not run there yet. It is left alone until it does."""
+    hold: Assignment | None = None
+    hold_seconds: Seconds = 0.0
+    age_seconds: Seconds = 0.0
+    waiting_seconds: Seconds = 0.0
+    """Since it last had an assignment."""
+    running_seconds: Seconds = 0.0
+    """Since it began to run on `current`."""
+    steps_done: Amount = 0.0
+    gpu_seconds: Amount = 0.0
+    shares: dict[Name, Fraction] = {}
+    deficits: dict[Name, Signed] = {}
+    deficit_seconds: Seconds = 0.0
+    """Since the plan that `shares` and `deficits` come from."""
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and (self.gpus.min != self.gpus.largest or self.gpus.min % self.workers):
+            raise ValueError("with workers, gpus must be one size that they divide")
+
+
+class Settings(Record, frozen=True):
+    restart_seconds: Seconds = 60.0
+    """The stall of a start, resize or move, for jobs whose own is not known."""
+    starvation_seconds: Seconds = 4 * 3600.0
+    minimum_run_seconds: Seconds = 1200.0
+    """How long a job that starved is left to run."""
+    hold_seconds: Seconds = 24 * 3600.0
+    round_seconds: Annotated[float, Meta(gt=0, le=1e9)] = 360.0
+    sharing_compute: Literal["tie-break", "limit"] = "tie-break"
+    freeze: bool = False
+    """Stop no job that can go on where it is."""
+
+
+class Snapshot(Record, frozen=True):
+    nodes: Annotated[tuple[Node, ...], Meta(max_length=50_000)]
+    jobs: Annotated[tuple[Job, ...], Meta(max_length=200_000)]
+    policy: PolicyName = PolicyName.COMPLETION_TIME
+    gpu_types: Annotated[tuple[GpuType, ...], Meta(max_length=256)] = ()
+    queues: Annotated[tuple[Queue, ...], Meta(max_length=5_000)] = ()
+    settings: Settings = Settings()
+    reclaim_seconds: tuple[Seconds, ...] = ()
+    """How long each of the latest nodes that other schedulers took back had been idle."""
+    explain: tuple[str, ...] = ()
+    """The jobs whose alternatives the plan should list."""
+
+    def __post_init__(self) -> None:
+        for kind, items in (("node", self.nodes), ("job", self.jobs), ("queue", self.queues)):
+            names = [item.name for item in items]
+            if len(set(names)) < len(names):
+                raise ValueError(f"two {kind}s are named {Counter(names).most_common(1)[0][0]!r}")
