@@ -1,0 +1,9 @@
+"""The one error that commands raise for what the user can put right."""
+
+
+class UserError(Exception):
+    """Printed as one line, with no traceback: what went wrong, then what to do about it."""
+
+    def __init__(self, cause: str, next_step: str = "") -> None:
+        sentences = (part.strip().rstrip(".") for part in (cause, next_step) if part)
+        super().__init__(" ".join(". ".join(sentences).split()) + ".")
