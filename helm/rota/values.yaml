@@ -1,0 +1,106 @@
+# Built from this project's Dockerfile, and pushed where your nodes can pull it.
+image:
+  repository: rota
+  tag: ""  # The default is the chart's appVersion.
+  digest: ""  # Wins over the tag.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []  # [{name: my-registry}]
+
+# The name that workers, and plain pods that want rota's choice, give as schedulerName.
+schedulerName: rota
+gpuResource: nvidia.com/gpu
+logLevel: INFO
+
+# How the operator decides. Each key reaches it as a ROTA_* variable.
+config:
+  policy: completion-time
+  # The stall of a start, resize or move, for jobs whose own is not yet measured.
+  restartSeconds: 60
+  # A job that has waited this long gets room held for it, and then keeps its GPUs for minimumRunSeconds.
+  starvationSeconds: 14400
+  minimumRunSeconds: 1200
+  holdSeconds: 86400
+  # One round of the time-sharing policies.
+  roundSeconds: 360
+  sharingCompute: tie-break
+  # A gang that is not running by then is removed whole.
+  startTimeoutSeconds: 900
+  # Stop, move and resize nothing. New jobs still start on free GPUs.
+  freeze: false
+  # Report what rota would do, and create or delete no pods.
+  observeOnly: false
+  # Show waiting jobs to a node autoscaler, as placeholder pods.
+  autoscaling: false
+
+plainPods:
+  # Where pods that belong to no TrainingJob may ask rota for GPUs. ["*"] allows all namespaces.
+  namespaces: []
+
+placeholderImage: registry.k8s.io/pause:3.10
+
+operator:
+  replicas: 2
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {memory: 2Gi}
+
+extender:
+  maxSnapshotMiB: 64
+  planTimeoutSeconds: 120
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 3Gi}
+
+# The pods that hold the extender and a second kube-scheduler.
+scheduler:
+  # With false they hold only the extender: set schedulerName to a scheduler that the cluster has.
+  enabled: true
+  replicas: 2
+  leaderElection: true
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # The default is the cluster's version.
+    digest: ""
+    pullPolicy: IfNotPresent
+  qps: 500
+  burst: 1000
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 2Gi}
+
+# For rota's own pods.
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+
+priorities:
+  system: 1000000
+  worker: 0
+  opportunistic: -10
+  # cluster-autoscaler ignores pods below -10.
+  placeholder: -10
+
+networkPolicy:
+  enabled: true
+  # Who may read the metrics ports, as NetworkPolicy peers.
+  metricsFrom:
+    - namespaceSelector: {}
+
+monitoring:
+  # Labels by which Prometheus selects the ServiceMonitor and the PrometheusRule.
+  labels: {}
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+  alerts:
+    enabled: false
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
