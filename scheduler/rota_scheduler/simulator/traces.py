@@ -1,0 +1,135 @@
+"""Reads the jobs to replay: Gavel's traces, or a CSV that is rota's own, one of Rubick's workloads or Philly's log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from itertools import dropwhile
+from pathlib import Path
+
+from rota_scheduler.simulator.errors import InvalidInput
+from rota_scheduler.simulator.sheets import Row, headed_rows, read_text, records, rows
+from rota_scheduler.simulator.speed_tables import read_plan
+from rota_scheduler.snapshot import GpuRange, Job, JobClass, Stalls
+from rota_scheduler.terms import MAX_GPUS, ExecutionPlan
+
+_COLUMNS = {
+    "name": ("job",),
+    "arrival": ("arrivalSeconds", "submission_time", "timestamp"),
+    "model": ("application",),
+    "steps": (),
+    "duration": ("durationSeconds",),
+    "gpus": ("num_gpus",),
+    "plan": ("exec_plan",),
+    "queue": ("cluster",),
+    "weight": (),
+    "priority": (),
+    "class": (),
+    "guaranteed": ("is_sla",),
+    "resumable": (),
+    "deadline": ("deadlineSeconds",),
+    "restartSeconds": (),
+}
+_HEADERLESS = {
+    10: {"model": 0, "steps": 5, "gpus": 6, "weight": 7, "deadlineMultiple": 8, "arrival": 9},
+    7: {"model": 0, "steps": 4, "arrival": 5, "gpus": 6},
+}
+"""Gavel's two layouts, by their number of columns."""
+
+
+@dataclass(frozen=True, slots=True)
+class TraceJob:
+    """A job as it really is. `briefing` decides how much of this a scheduler hears."""
+
+    row: int
+    arrival_seconds: float
+    model: str | None
+    """None for a job that does one step a second on its own size of any GPU type."""
+    steps: float
+    """Infinite for a job that never ends."""
+    spec: Job
+    """What its author asked for. The deadline counts from arrival."""
+    plan: ExecutionPlan | None = None
+    label: str = ""
+    deadline_multiple: float | None = None
+    """A deadline as a multiple of its shortest run time."""
+    source: Row | None = None
+
+    def error(self, column: str, problem: str) -> InvalidInput:
+        return self.source.error(column, problem) if self.source else InvalidInput(f"job {self.row}: {problem}")
+
+
+def job_name(row: int) -> str:
+    """Names sort as the rows do, whatever the trace calls its jobs."""
+    return f"{row:07}"
+
+
+def read_trace(path: Path) -> list[TraceJob]:
+    text = read_text(path)
+    found = headed_rows(path, text, _COLUMNS, ["arrival", "gpus"]) or _headerless_rows(path, text)
+    return [_job(*each) for each in zip(range(len(found)), found, _arrivals(found), strict=True)]
+
+
+def window(jobs: Sequence[TraceJob], start_seconds: float, length_seconds: float) -> list[TraceJob]:
+    """The jobs that arrive in a stretch of the trace, whose start becomes second 0."""
+    moved = (replace(job, arrival_seconds=job.arrival_seconds - start_seconds) for job in jobs)
+    kept = [job for job in moved if 0 <= job.arrival_seconds < length_seconds]
+    if not kept:
+        raise InvalidInput("no job arrives in that part of the trace")
+    return kept
+
+
+def _headerless_rows(path: Path, text: str) -> list[Row]:
+    for separator in "\t;,":
+        lines = records(path, text, separator)
+        body = list(dropwhile(lambda record: sum(map(bool, record[1])) < 2, lines))
+        width = max((place + 1 for place, cell in enumerate(body[0][1]) if cell), default=0) if body else 0
+        if width in _HEADERLESS and body[0][1][width - 1][:1].isdigit():
+            return rows(path, body, _HEADERLESS[width], width)
+    raise InvalidInput(
+        f"{path}: no header line with the columns arrival and gpus, nor the 7 or 10 columns of a Gavel trace"
+    )
+
+
+def _arrivals(found: Sequence[Row]) -> list[float]:
+    """Seconds as given, or dates as seconds from the earliest."""
+    if not any(mark in found[0].text("arrival")[2:] for mark in ":/") and found[0].text("arrival").count("-") < 2:
+        return [row.number("arrival") for row in found]
+    moments = [_moment(row) for row in found]
+    first = min(moments)
+    return [(moment - first).total_seconds() for moment in moments]
+
+
+def _moment(row: Row) -> datetime:
+    try:
+        moment = datetime.fromisoformat(row.text("arrival"))
+    except ValueError:
+        raise row.error("arrival", f"write {row.text('arrival')[:40]!r} as a date like 2024-01-31 09:30:00") from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _job(number: int, row: Row, arrival_seconds: float) -> TraceJob:
+    gpus = row.whole("gpus", most=MAX_GPUS)
+    counted = row.has("steps") or "duration" not in row.index
+    plain_class = JobClass.GUARANTEED if row.flag("guaranteed", False) else JobClass.STANDARD
+    spec = Job(
+        name=job_name(number),
+        gpus=GpuRange(min=gpus),
+        resumable=row.flag("resumable", True),
+        job_class=row.choice("class", JobClass) or plain_class,
+        queue=row.text("queue", "") or None,
+        priority=row.whole("priority", 0, least=-(2**31), most=2**31 - 1),
+        weight=row.number("weight", 1.0, least=1e-3, most=1e6),
+        deadline_seconds=row.number("deadline", 0) or None,
+        stalls=Stalls(restart=row.number("restartSeconds")) if row.has("restartSeconds") else None,
+    )
+    return TraceJob(
+        row=number,
+        arrival_seconds=arrival_seconds,
+        model=row.text("model") if counted else None,
+        steps=row.whole("steps") if counted else row.number("duration", least=1e-3),
+        spec=spec,
+        plan=read_plan(row, gpus) if counted else None,
+        label=row.text("name", "") or row.text("model", ""),
+        deadline_multiple=max(row.number("deadlineMultiple", 0, least=-1), 0) or None,
+        source=row,
+    )
