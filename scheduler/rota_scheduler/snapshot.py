@@ -241,6 +241,8 @@ class Job(Record, frozen=True):
     """Jobs of one profile run alike."""
     model: ModelShape | None = None
     plans: tuple[Technique, ...] = ()
+    configurations: tuple[Configuration, ...] = ()
+    """If any are given, a job with a `model` runs only in these, and they are trusted to fit in memory."""
     out_of_memory: tuple[Configuration, ...] = ()
     requested: Configuration | None = None
     """What a Guaranteed job is promised the speed of. The default is `gpus.min` of its first GPU type."""
