@@ -1,0 +1,21 @@
+"""Snapshots and plans as JSON."""
+
+import msgspec
+
+from rota_scheduler.decision import Plan
+from rota_scheduler.snapshot import Snapshot
+
+encode = msgspec.json.Encoder(order="deterministic").encode
+read_plan = msgspec.json.Decoder(Plan).decode
+_decode_snapshot = msgspec.json.Decoder(Snapshot).decode
+
+
+class InvalidSnapshot(ValueError):
+    """Its text is one line that names the field at fault."""
+
+
+def read_snapshot(data: bytes) -> Snapshot:
+    try:
+        return _decode_snapshot(data.decode("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidSnapshot(" ".join(str(error).split())[:500]) from error
