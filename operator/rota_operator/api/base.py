@@ -1,0 +1,87 @@
+"""What rota's resources have in common: JSON conventions, bounded scalars, conditions and CEL rules."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic.alias_generators import to_camel
+
+from rota_scheduler.terms import MAX_GPUS
+
+MAX_MESSAGE_LENGTH = 2048
+
+Json = dict[str, Any]
+Time = AwareDatetime
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+TypeName = Annotated[str, Field(min_length=1, max_length=253)]
+Message = Annotated[str, Field(max_length=MAX_MESSAGE_LENGTH)]
+Count = Annotated[int, Field(ge=0, le=MAX_GPUS)]
+Degree = Annotated[int, Field(ge=1, le=MAX_GPUS)]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+Seconds = Annotated[float, Field(ge=0, le=1e12)]
+Speed = Annotated[float, Field(ge=0, le=1e9)]
+Weight = Annotated[float, Field(ge=1e-3, le=1e6)]
+
+
+class Model(BaseModel):
+    """Immutable, camelCase in JSON. Unknown fields are ignored, so that what a later release stored still opens."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        alias_generator=to_camel,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+def rules(*checks: tuple[str, str]) -> ConfigDict:
+    """A model's configuration with CEL rules, each beside its message. The API server enforces them."""
+    return ConfigDict(
+        json_schema_extra={"x-kubernetes-validations": [{"rule": rule, "message": text} for rule, text in checks]}
+    )
+
+
+class Condition(Model):
+    type: str
+    status: Literal["True", "False"]
+    reason: str
+    message: Message = ""
+    last_transition_time: Time
+
+
+Conditions = Annotated[
+    tuple[Condition, ...],
+    Field(max_length=16, json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
+]
+
+
+class Metadata(Model):
+    name: str
+    namespace: str | None = None
+    uid: str | None = None
+    generation: int | None = None
+    creation_timestamp: Time | None = None
+
+
+class Column(Model):
+    """A column of `kubectl get`. Priority 1 shows with `-o wide` only."""
+
+    name: str
+    json_path: str
+    type: str = "string"
+    priority: int = 0
+
+
+class Resource(Model):
+    """A custom resource. The class's name is its kind."""
+
+    plural: ClassVar[str]
+    namespaced: ClassVar[bool]
+    short_names: ClassVar[tuple[str, ...]] = ()
+    columns: ClassVar[tuple[Column, ...]] = ()
+
+    metadata: Metadata

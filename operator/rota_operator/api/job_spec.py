@@ -1,0 +1,162 @@
+"""What a user asks for in a TrainingJob."""
+
+from typing import Annotated
+
+from pydantic import Field, WithJsonSchema
+
+from rota_operator.api.base import Amount, Degree, Json, Model, ObjectName, Time, TypeName, Weight, rules
+from rota_operator.api.configuration import Configuration, SharedSpeed, Throughput
+from rota_operator.api.names import PREFIX
+from rota_scheduler.snapshot import JobClass, Technique
+
+MAX_WORKERS = 4096
+WholeSeconds = Annotated[int, Field(ge=0, le=10**9)]
+
+_OPEN: Json = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+_USER_KEYS: Json = {
+    "type": "object",
+    "maxProperties": 256,
+    "additionalProperties": {"type": "string"},
+    "x-kubernetes-validations": [
+        {"rule": f"self.all(key, !key.startsWith('{PREFIX}'))", "message": f"keys under {PREFIX} are set by rota"}
+    ],
+}
+# The whole pod schema would make the CRD too large for `kubectl apply`. The operator has the API server check the rest.
+_TEMPLATE: Json = {
+    "type": "object",
+    "required": ["spec"],
+    "properties": {
+        "metadata": {**_OPEN, "properties": {"labels": _USER_KEYS, "annotations": _USER_KEYS}},
+        "spec": {
+            **_OPEN,
+            "required": ["containers"],
+            "properties": {
+                "containers": {"type": "array", "minItems": 1, "maxItems": 64, "items": _OPEN},
+                "nodeName": {"type": "string"},
+            },
+            "x-kubernetes-validations": [
+                {"rule": "!has(self.nodeName)", "message": "rota chooses the nodes: use nodeSelector, not nodeName"}
+            ],
+        },
+    },
+}
+
+
+class GpuRange(Model):
+    model_config = rules(
+        ("!has(self.min) || !has(self.max) || self.min <= self.max", "max must be at least min"),
+        (
+            "!has(self.sizes) || self.sizes.all(n, (!has(self.min) || n >= self.min) && "
+            "(!has(self.max) || n <= self.max))",
+            "sizes must lie between min and max",
+        ),
+        (
+            "!has(self.perWorker) || (has(self.sizes) ? self.sizes.all(n, n % self.perWorker == 0) : "
+            "(!has(self.min) || self.min % self.perWorker == 0) && (!has(self.max) || self.max % self.perWorker == 0))",
+            "perWorker must divide every size",
+        ),
+    )
+
+    min: Degree | None = None
+    """The fewest GPUs. The default is the smallest of `sizes`, else `perWorker`, else 1."""
+    max: Degree | None = None
+    """The most GPUs. The default is the largest of `sizes`, else `min`."""
+    sizes: Annotated[tuple[Degree, ...], Field(min_length=1, max_length=256)] | None = None
+    """The only GPU counts allowed. The default is min, max and the powers of two between."""
+    per_worker: Degree | None = None
+    """GPUs of each pod. By default rota chooses."""
+
+
+class ModelShape(Model):
+    parameters: Annotated[int, Field(ge=1, le=10**14)]
+    """The number of parameters."""
+    layers: Degree
+    """The number of transformer blocks."""
+    hidden: Annotated[int, Field(ge=1, le=2**20)]
+    """The hidden size."""
+    sequence: Annotated[int, Field(ge=1, le=2**24)]
+    """Tokens a sample."""
+    global_batch: Annotated[int, Field(ge=1, le=2**24)]
+    """Samples an optimiser step."""
+    kv_heads: Degree | None = None
+    """Key-value heads. A tensor-parallel degree must divide them."""
+
+
+class Sharing(Model):
+    compute: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The part of a GPU's time that the job keeps busy when alone."""
+    speeds: Annotated[tuple[SharedSpeed, ...], Field(max_length=64)] = ()
+    """Speeds beside other jobs, where known."""
+
+
+_SMALLEST = "(has(self.gpus.min) ? self.gpus.min : has(self.gpus.perWorker) ? self.gpus.perWorker : 1)"
+_ONE_SIZE = f"(has(self.gpus.sizes) ? size(self.gpus.sizes) == 1 : !has(self.gpus.max) || self.gpus.max == {_SMALLEST})"
+
+
+class TrainingJobSpec(Model):
+    model_config = rules(
+        ("!has(self.gpus) || !has(self.workers)", "set gpus or workers, not both"),
+        (f"self.resumable || !has(self.gpus) || {_ONE_SIZE}", "more than one size in gpus needs resumable: true"),
+        ("self.resumable || self.class != 'Opportunistic'", "class Opportunistic needs resumable: true"),
+        ("self.resumable || !self.liveResize", "liveResize needs resumable: true"),
+        ("!has(self.plans) || size(self.plans) == 0 || has(self.model)", "plans needs model"),
+        ("!has(self.requested) || self.class == 'Guaranteed'", "requested needs class Guaranteed"),
+    )
+
+    template: Annotated[Json, WithJsonSchema(_TEMPLATE)]
+    """An ordinary pod template. Edits apply at the next attempt."""
+    gpus: GpuRange | None = None
+    """How many GPUs the job can use. rota picks the size and the shape, with one pod a node."""
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] | None = None
+    """Instead of `gpus`: exactly this many copies of the template, which may ask for no GPU. The default is 1."""
+    resumable: bool = False
+    """The script saves on SIGTERM and resumes by itself. rota stops, moves or resizes no other job."""
+    steps: Annotated[int, Field(ge=1, le=10**15)] | None = None
+    """Optimiser steps in all, if known."""
+    throughput: Annotated[tuple[Throughput, ...], Field(max_length=512)] = ()
+    """Known speeds. Other sizes and types are estimated, then measured."""
+    gpu_types: Annotated[tuple[TypeName, ...], Field(max_length=64)] = ()
+    """The only GPU types allowed. The default is any."""
+    gpu_memory_mib: Amount | None = Field(default=None, alias="gpuMemoryMiB")
+    """What one process needs of a GPU. Smaller GPUs are ruled out."""
+
+    queue: ObjectName | None = None
+    """The default is the Queue that lists the namespace, else the one named `default`."""
+    priority: Annotated[int, Field(ge=-(2**31), le=2**31 - 1)] = 0
+    """Higher goes first, among the jobs of one queue."""
+    weight: Weight = 1.0
+    """The job's share, against others of its queue."""
+    job_class: JobClass = Field(default=JobClass.STANDARD, alias="class")
+    """Guaranteed jobs are promised the speed of `requested`. Opportunistic ones use only GPUs that nobody wants."""
+    requested: Configuration | None = None
+    """What a Guaranteed job is promised the speed of. The default is `gpus.min` of its first GPU type."""
+    deadline: Time | None = None
+    """When the job should be done, for the `cost` policy. Missing it stops nothing."""
+
+    suspend: bool = False
+    """Stops the workers and gives up the GPUs until it is unset."""
+    backoff_limit: Annotated[int, Field(ge=0, le=10**6)] = 6
+    """Failed attempts that are retried. Stops that rota ordered never count."""
+    active_deadline_seconds: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    """The job fails this long after it first started. A suspend resets the clock."""
+    start_timeout_seconds: Annotated[int, Field(ge=1, le=86_400)] | None = None
+    """How long the pods may take to be all running, images and init containers included. The admin sets the default."""
+    ttl_seconds_after_finished: WholeSeconds | None = None
+    """The job and its pods are deleted this long after it ends."""
+
+    checkpoint_dir: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
+    """Passed to workers as ROTA_CHECKPOINT_DIR. Put it on a volume that all nodes can mount."""
+    profile: ObjectName | None = None
+    """The ThroughputProfile shared by jobs that run alike. By default the job has its own."""
+    model: ModelShape | None = None
+    """The transformer being trained, from which rota models speed and memory."""
+    plans: Annotated[tuple[Technique, ...], Field(max_length=16)] = ()
+    """What the script supports beyond plain data parallelism. rota chooses among these."""
+    live_resize: bool = False
+    """The workers survive a resize, as those of a data-parallel job on rota's runtime do."""
+    mixed_gpu_types: bool = False
+    """The script balances its batch over unequal GPUs, so one attempt may span types."""
+    probe: bool = False
+    """Measure the script's GPU memory before it starts, in a pod without a GPU."""
+    sharing: Sharing | None = None
+    """Lets a one-GPU job share its GPU with jobs of its namespace, once its memory is known."""

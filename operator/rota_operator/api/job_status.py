@@ -1,0 +1,182 @@
+"""All that rota remembers of a job. The operator keeps nothing else, so it can be killed at any instant."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from pydantic import Field
+
+from rota_operator.api.base import Amount, Conditions, Count, Message, Model, Seconds, Speed, Time
+from rota_operator.api.configuration import Assignment, Configuration, ExecutionPlan, Stalls
+
+MAX_HISTORY = 10
+MAX_LOG_LENGTH = 4096
+MAX_ALTERNATIVES = 16
+MAX_OUT_OF_MEMORY = 64
+
+
+class Phase(StrEnum):
+    WAITING = "Waiting"
+    STARTING = "Starting"
+    RUNNING = "Running"
+    STOPPING = "Stopping"
+    SUSPENDED = "Suspended"
+    SUCCEEDED = "Succeeded"
+    FAILED = "Failed"
+
+
+class Ending(StrEnum):
+    """Why an attempt ended."""
+
+    COMPLETED = "Completed"
+    RESIZED = "Resized"
+    MOVED = "Moved"
+    REPLANNED = "Replanned"
+    PREEMPTED = "Preempted"
+    SUSPENDED = "Suspended"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    WORKER_FAILED = "WorkerFailed"
+    OUT_OF_GPU_MEMORY = "OutOfGPUMemory"
+    EVICTED = "Evicted"
+    NODE_LOST = "NodeLost"
+    YIELDED = "Yielded"
+    UNSCHEDULABLE = "Unschedulable"
+    START_TIMEOUT = "StartTimeout"
+    POD_REFUSED = "PodRefused"
+
+
+class Attempt(Model):
+    attempt: int
+    """Its number."""
+    gpu_type: str
+    """The GPU type that it had."""
+    gpus: Count
+    """The GPUs that it had."""
+    plan: ExecutionPlan | None = None
+    """The execution plan that it had."""
+    started_at: Time | None = None
+    """When all its workers ran, if they did."""
+    ended_at: Time
+    """When rota ended it, or saw it end."""
+    reason: str
+    """Why it ended, in one word."""
+    message: Message = ""
+    """Why it ended."""
+    counted: bool = False
+    """It counts against `backoffLimit`."""
+    worker: str | None = None
+    """The pod that failed first."""
+    node: str | None = None
+    """That pod's node."""
+    exit_code: int | None = None
+    """That pod's exit code."""
+    log: Annotated[str, Field(max_length=MAX_LOG_LENGTH)] | None = None
+    """That pod's last log lines."""
+
+
+class Progress(Model):
+    steps: Amount
+    """Optimiser steps done, over all attempts."""
+    total_steps: Amount | None = None
+    """`spec.steps`, else what the workers report."""
+    percent: Annotated[int, Field(ge=0, le=100)] | None = None
+    """Of `totalSteps`."""
+    steps_per_second: Speed | None = None
+    """The measured speed of this attempt."""
+    seconds_left: Seconds | None = None
+    """At that speed."""
+    loss: float | None = None
+    """The latest loss that the workers reported."""
+    observed_at: Time
+    """When this was read."""
+
+
+class Alternative(Model):
+    gpu_type: str
+    """The GPU type."""
+    gpus: int
+    """The GPU count."""
+    plan: ExecutionPlan | None = None
+    """The execution plan."""
+    steps_per_second: float | None = None
+    """The expected speed."""
+    seconds_left: float | None = None
+    """The time that the remaining work would take."""
+    cost: float | None = None
+    """What the remaining work would cost, at the GPUType's price."""
+
+
+class Turn(Model):
+    shares: dict[str, Annotated[float, Field(ge=0, le=1)]] = Field(default_factory=dict)
+    """The part of the time that the job is due on each GPU type."""
+    deficits: dict[str, Annotated[float, Field(ge=-1e12, le=1e12)]] = Field(default_factory=dict)
+    """How far it is behind on each."""
+    planned_at: Time
+    """When these were computed."""
+
+
+class TrainingJobStatus(Model):
+    phase: Phase = Phase.WAITING
+    """Where the job stands."""
+    reason: str = ""
+    """Why, in one word."""
+    message: Message = ""
+    """Why, in words."""
+    conditions: Conditions = ()
+    """Admitted (it has an assignment), Running, Succeeded, Failed and Suspended."""
+    observed_generation: int = 0
+    """The generation of the spec that this status is about."""
+    queue: str | None = None
+    """The Queue that the job is counted in."""
+
+    attempt: Annotated[int, Field(ge=0)] = 0
+    """The number of the latest attempt, from 1. Pods of any other are removed."""
+    assignment: Assignment | None = None
+    """Where and how that attempt runs. It is written before the pods are made, and cleared before they are stopped."""
+    assigned_at: Time | None = None
+    """When the attempt got its assignment."""
+    launched_at: Time | None = None
+    """When its pods had all been made."""
+    running_since: Time | None = None
+    """When they all ran."""
+    start_time: Time | None = None
+    """When the job first had pods, since it was last suspended."""
+    completion_time: Time | None = None
+    """When the job succeeded or failed."""
+    history: Annotated[tuple[Attempt, ...], Field(max_length=MAX_HISTORY)] = ()
+    """The latest attempts that ended, oldest first. The latest failure is always kept."""
+
+    retries: Annotated[int, Field(ge=0)] = 0
+    """Failed attempts that count against `backoffLimit`."""
+    setbacks: Annotated[int, Field(ge=0)] = 0
+    """Failures and refusals in a row. Each doubles the pause before the next attempt."""
+    retry_at: Time | None = None
+    """When that pause ends."""
+    avoided_nodes: dict[str, Time] = Field(default_factory=dict)
+    """Nodes where a worker could not start, and until when they are avoided."""
+    added_resources: dict[str, Amount] = Field(default_factory=dict)
+    """What admission (LimitRanges, webhooks, runtime classes) adds to the requests of each pod."""
+    out_of_memory: Annotated[tuple[Configuration, ...], Field(max_length=MAX_OUT_OF_MEMORY)] = ()
+    """Configurations that ran out of GPU memory. They are not chosen again unless the spec's workload changes."""
+    workload_digest: str | None = None
+    """Identifies the template and model that `outOfMemory` is about."""
+
+    waiting_since: Time | None = None
+    """Since when the job has had no assignment."""
+    hold: Assignment | None = None
+    """Room that is kept for the job because it has waited too long."""
+    held_since: Time | None = None
+    """Since when."""
+    gpu_seconds: Amount = 0.0
+    """GPU time of the attempts that have ended."""
+    turn: Turn | None = None
+    """The job's standing under a time-sharing policy."""
+    progress: Progress | None = None
+    """What rank 0 last reported."""
+    stalls: Stalls | None = None
+    """What changes have cost this job."""
+    alternatives: Annotated[tuple[Alternative, ...], Field(max_length=MAX_ALTERNATIVES)] = ()
+    """The configurations that the planner weighed when the job last changed."""
+
+    @property
+    def finished(self) -> bool:
+        return self.completion_time is not None
