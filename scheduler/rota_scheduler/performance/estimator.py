@@ -49,14 +49,14 @@ class Estimator:
     def __init__(self, facts: Facts, gpu_type: GpuType, node_gpus: int) -> None:
         self.facts, self.gpu_type, self.node_gpus = facts, gpu_type, node_gpus
         self.cpus_per_gpu = facts.cpus_per_gpu or DEFAULT_CPUS_PER_GPU
-        self._gpu = hardware(gpu_type)
+        self.gpu = hardware(gpu_type)
         rows = [row for row in facts.declared + facts.measured if matches(row.gpu_type, gpu_type.name)]
         self._ran = [row for row in rows if row.steps_per_second > 0]
         self._cannot_run = [row for row in rows if row.steps_per_second == 0]
         self._failed = self._plans_here(facts.out_of_memory)
         self._memory_mib = self._usable_memory_mib()
         self._known = self._by_layout(self._ran)
-        self._model = self._fit()
+        self.model = self._fit()
 
     def node_counts(self, gpus: int) -> list[int]:
         """Over how many nodes equal workers can spread, fewest first."""
@@ -85,7 +85,7 @@ class Estimator:
     def speeds(self, layouts: Sequence[Layout]) -> Floats:
         """Steps a second; 0 where the job can't run."""
         x = Layouts.of(layouts)
-        speeds = 1 / self._model.seconds(self._gpu, x)
+        speeds = 1 / self.model.seconds(self.gpu, x)
         if self._known:
             for index, (plan, nodes, cpus, _) in enumerate(layouts):
                 known = self._known.get(Layout(plan, nodes, cpus)) or self._known.get(Layout(plan, nodes, 0))
@@ -104,7 +104,7 @@ class Estimator:
             return ExecutionPlan(data=gpus)
         nodes = self.node_counts(gpus)[0]
         layouts = Layouts.of(Layout(plan, nodes, self.cpus_per_gpu) for plan in plans)
-        return plans[StepTimeModel.prior(self.facts.shape).seconds(self._gpu, layouts).argmin()]
+        return plans[StepTimeModel.prior(self.facts.shape).seconds(self.gpu, layouts).argmin()]
 
     def _runnable(self, sizes: Sequence[int]) -> list[ExecutionPlan]:
         shape, techniques = self.facts.shape, self.facts.techniques
@@ -128,7 +128,7 @@ class Estimator:
         def needs(plans: Iterable[ExecutionPlan]) -> list[float]:
             return list(memory.gpu_mib(self.facts.shape, Layouts.of(map(Layout, plans))).tolist())
 
-        usable = self._gpu.memory_mib
+        usable = self.gpu.memory_mib
         if self.facts.gpu_memory_mib:
             usable *= needs([ExecutionPlan(data=self.facts.smallest)])[0] / self.facts.gpu_memory_mib
         ran = (row.plan or ExecutionPlan(data=row.gpus) for row in self._ran if row.plan or not self.facts.techniques)
@@ -148,11 +148,11 @@ class Estimator:
         """On this type's rows. With none, on those of the type that has most: its scaling is borrowed."""
         if self._known:
             layouts = Layouts.of(Layout(plan, nodes, cpus or self.cpus_per_gpu) for plan, nodes, cpus, _ in self._known)
-            return StepTimeModel.fit(self.facts.shape, self._gpu, layouts, 1 / np.array(list(self._known.values())))
+            return StepTimeModel.fit(self.facts.shape, self.gpu, layouts, 1 / np.array(list(self._known.values())))
         names = [row.gpu_type for row in self.facts.declared + self.facts.measured if row.steps_per_second > 0]
         if not names:
             return StepTimeModel.prior(self.facts.shape)
-        return estimator(self.facts, GpuType(max(sorted(set(names)), key=names.count)), self.node_gpus)._model
+        return estimator(self.facts, GpuType(max(sorted(set(names)), key=names.count)), self.node_gpus).model
 
 
 def _family(plan: ExecutionPlan) -> ExecutionPlan:

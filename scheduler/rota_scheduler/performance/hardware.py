@@ -13,7 +13,7 @@ class Hardware(NamedTuple):
     memory_mib: float
     intra_node_gbps: float
     host_gbps: float
-    inter_node_gbps: float = 12.5
+    inter_node_gbps: float = 25
 
 
 _GIB = 1024.0

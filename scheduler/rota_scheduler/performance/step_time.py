@@ -11,30 +11,31 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import leastsq
 from scipy.spatial.distance import cdist
+from scipy.special import entr
 
 from rota_scheduler.arrays import Floats
 from rota_scheduler.performance.hardware import Hardware
 from rota_scheduler.performance.layouts import Layouts
 from rota_scheduler.snapshot import ModelShape
 
-_UTILISATION = 0.35
+_UTILISATION = 0.25
 """Of the GPU's peak rate."""
 _LAUNCH_SECONDS = 1e-3
 """To launch one layer's kernels for one micro-batch."""
-_GPU_UPDATE_FLOPS = 4000
+_GPU_UPDATE_FLOPS = 2000
 """Updating a parameter takes a GPU as long as this much arithmetic."""
 _CPU_UPDATES_PER_SECOND = 4e8
 _GPUS_PER_NIC = 2
-_OVERLAP = 1.5
-"""Rubick's k: 1 is no overlap of the backward pass with the gradient exchange, infinity is full overlap."""
+_OVERLAP = 0.2
+"""Rubick's k, less 1: at 0 the backward pass hides none of the gradient exchange, at infinity all that it can."""
 
 # Standard deviations, in natural logarithms.
-_SCALE_SPREAD = 3.0
+_SCALE_SPREAD = 0.3
 _TERM_SPREAD = 1.0
 _FIT_NOISE = 0.1
 _FAMILY_SPREAD = 0.5
-_LOCAL_SPREAD = 0.05
-_NOISE = 0.03
+_LOCAL_SPREAD = 0.1
+_NOISE = 0.02
 
 
 class Terms(NamedTuple):
@@ -93,14 +94,18 @@ def _terms(shape: ModelShape, gpu: Hardware, x: Layouts) -> Floats:
     return np.stack(terms, axis=1)
 
 
-def _parts(terms: Floats, accumulation: Floats, log_coefficients: Floats) -> Floats:
-    """Each term's part of the step. They add up to its time, and each is that time's slope in its log-coefficient."""
-    parts: Floats = terms * np.exp(np.clip(log_coefficients, -40, 40))
+def _parts(terms: Floats, accumulation: Floats, log_coefficients: Floats) -> tuple[Floats, Floats]:
+    """Each term's part of the step, and the step's slope in the last log-coefficient, which is the overlap's.
+
+    The parts add up to the step's time, and each is that time's slope in its own log-coefficient.
+    """
+    coefficients = np.exp(np.clip(log_coefficients, -40, 40))
+    parts, k = terms * coefficients[:-1], 1 + min(_OVERLAP * coefficients[-1], 8)
     backward, exchange = parts[:, 0] * (2 / 3) / accumulation, parts[:, _EXCHANGE].sum(axis=1)
-    both = (backward**_OVERLAP + exchange**_OVERLAP) ** (1 / _OVERLAP)
-    parts[:, 0] -= backward * (1 - (backward / both) ** (_OVERLAP - 1))
-    parts[:, _EXCHANGE] *= ((exchange / both) ** (_OVERLAP - 1))[:, None]
-    return parts
+    both = (backward**k + exchange**k) ** (1 / k)
+    parts[:, 0] -= backward * (1 - (backward / both) ** (k - 1))
+    parts[:, _EXCHANGE] *= ((exchange / both) ** (k - 1))[:, None]
+    return parts, -both * (k - 1) / k**2 * (entr((backward / both) ** k) + entr((exchange / both) ** k))
 
 
 class _Points(NamedTuple):
@@ -113,7 +118,7 @@ class _Points(NamedTuple):
 
     @classmethod
     def of(cls, terms: Floats, x: Layouts, log_coefficients: Floats) -> "_Points":
-        parts = _parts(terms, x.accumulation, log_coefficients)
+        parts, _ = _parts(terms, x.accumulation, log_coefficients)
         seconds = parts.sum(axis=1)
         family = x.zero + 4 * x.offload + 8 * x.checkpointing + 16 * (x.tensor * x.pipeline > 1)
         position = np.log2(np.stack([x.data, x.tensor, x.pipeline, x.nodes, x.node_gpus], axis=1))
@@ -134,7 +139,7 @@ class StepTimeModel:
 
     @classmethod
     def prior(cls, shape: ModelShape) -> "StepTimeModel":
-        return cls(shape, np.zeros(_TERMS))
+        return cls(shape, np.zeros(_TERMS + 1))
 
     @classmethod
     def fit(cls, shape: ModelShape, gpu: Hardware, layouts: Layouts, seconds: Floats) -> "StepTimeModel":
@@ -153,18 +158,19 @@ class StepTimeModel:
         return points.seconds * np.exp(points.covariance(self.seen) @ self.weights)
 
 
-# The coefficients share one wide factor: a job that is ten times slower than expected is so in every term.
-_WHITEN = np.linalg.inv(np.linalg.cholesky(_SCALE_SPREAD**2 + _TERM_SPREAD**2 * np.eye(_TERMS)))
-
-
 def _most_probable(terms: Floats, accumulation: Floats, log_seconds: Floats) -> Floats:
+    # A small miss is laid on the terms that made up the step. A job that is far from its priors is so in all terms.
+    offset = np.mean(log_seconds - np.log(terms.sum(axis=1)))
+    is_term = np.append(np.ones(_TERMS), 0)
+    shared = (_SCALE_SPREAD + 2 * max(0, abs(offset) - 1.5 * _TERM_SPREAD)) * is_term
+    whiten = np.linalg.inv(np.linalg.cholesky(np.outer(shared, shared) + _TERM_SPREAD**2 * np.eye(_TERMS + 1)))
+
     def misses(log_coefficients: Floats) -> Floats:
-        modelled = np.log(_parts(terms, accumulation, log_coefficients).sum(axis=1))
-        return np.concatenate([(modelled - log_seconds) / _FIT_NOISE, _WHITEN @ log_coefficients])
+        modelled = np.log(_parts(terms, accumulation, log_coefficients)[0].sum(axis=1))
+        return np.concatenate([(modelled - log_seconds) / _FIT_NOISE, whiten @ log_coefficients])
 
     def slopes(log_coefficients: Floats) -> Floats:
-        parts = _parts(terms, accumulation, log_coefficients)
-        return np.vstack([parts / (parts.sum(axis=1, keepdims=True) * _FIT_NOISE), _WHITEN])
+        parts, overlap = _parts(terms, accumulation, log_coefficients)
+        return np.vstack([np.column_stack([parts, overlap]) / (parts.sum(axis=1)[:, None] * _FIT_NOISE), whiten])
 
-    start = np.full(_TERMS, np.mean(log_seconds - np.log(terms.sum(axis=1))))
-    return np.asarray(leastsq(misses, start, Dfun=slopes, ftol=1e-4, full_output=True)[0])
+    return np.asarray(leastsq(misses, offset * is_term, Dfun=slopes, ftol=1e-4, full_output=True)[0])
