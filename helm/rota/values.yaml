@@ -46,7 +46,7 @@ operator:
 
 extender:
   maxSnapshotMiB: 64
-  planTimeoutSeconds: 120
+  planTimeoutSeconds: 60
   resources:
     requests: {cpu: 500m, memory: 512Mi}
     limits: {memory: 3Gi}

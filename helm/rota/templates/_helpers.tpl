@@ -80,7 +80,6 @@ securityContext:
   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
 - name: ROTA_HOST
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
-- {name: ROTA_SCHEDULER_NAME, value: {{ .Values.schedulerName | quote }}}
 - {name: ROTA_LOG_LEVEL, value: {{ .Values.logLevel | quote }}}
 {{- end }}
 

@@ -5,7 +5,7 @@ kind: Role
 {{ include "rota.metadata" (list . "rota-operator") }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [rota-extender], verbs: [get]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [rota-room], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [rota-room], verbs: [patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [rota-operator], verbs: [get, update, patch]}
 ---
