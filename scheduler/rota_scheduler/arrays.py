@@ -20,6 +20,11 @@ def ranges(starts: Ints, lengths: Ints) -> Ints:
     return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
 
 
+def sum_by(keys: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
+    """The sum of the values for each key in `range(size)`."""
+    return np.bincount(keys, values, size).astype(np.float64, copy=False)
+
+
 def max_by(keys: Ints, values: Floats, size: int, empty: float = 0.0) -> Floats:
     """The largest value for each key in `range(size)`, or `empty` for keys that have none. Keys are sorted."""
     largest = np.full(size, empty)

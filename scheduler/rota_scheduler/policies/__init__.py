@@ -1,1 +1,23 @@
-"""Step: policies."""
+"""Step: policies. Each gives every candidate a value; a new one is a module with `value(problem)` and a line here."""
+
+from rota_scheduler.policies import (
+    cost,
+    fifo,
+    finish_time_fairness,
+    makespan,
+    max_min_fairness,
+    shortest_job_first,
+    throughput,
+)
+from rota_scheduler.policies.interface import Policy
+from rota_scheduler.snapshot import PolicyName
+
+POLICIES: dict[PolicyName, Policy] = {
+    PolicyName.MAX_MIN_FAIRNESS: max_min_fairness.value,
+    PolicyName.FINISH_TIME_FAIRNESS: finish_time_fairness.value,
+    PolicyName.MAKESPAN: makespan.value,
+    PolicyName.FIFO: fifo.value,
+    PolicyName.SHORTEST_JOB_FIRST: shortest_job_first.value,
+    PolicyName.THROUGHPUT: throughput.value,
+    PolicyName.COST: cost.value,
+}

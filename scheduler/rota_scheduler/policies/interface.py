@@ -4,9 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rota_scheduler.arrays import Floats
+from rota_scheduler.arrays import Floats, Ints
 from rota_scheduler.candidates.table import Candidates
 from rota_scheduler.snapshot import GpuType, Job, Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Team:
+    """A queue, for the policy that divides GPUs between queues itself. It holds jobs or other teams, never both."""
+
+    weight: float
+    parent: int | None
+    """The index of an earlier team."""
+    fifo: bool
+    """Its jobs are served in order of arrival, not by weight."""
+    jobs: Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +38,8 @@ class Problem:
     work: Floats
     """Each job's remaining steps; an estimate where it gave no size or has outlived it."""
     settings: Settings
+    teams: Sequence[Team] = ()
+    """For max-min fairness across queues: a tree that holds every job once."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,71 @@
+"""Serves jobs one by one, each with its fastest candidate that is left: the engine of the policies that rank jobs.
+
+A job that does not fit is passed over, so smaller ones fill in behind it.
+"""
+
+import numpy as np
+
+from rota_scheduler.arrays import Floats, Ints, max_by
+from rota_scheduler.candidates.table import MIXED_POOL
+from rota_scheduler.policies.interface import Problem, Valuation
+from rota_scheduler.policies.switching import net_rates
+from rota_scheduler.policies.time_shares import held_gpus
+
+NONE = -1
+MAX_PASSES = 8
+FALLBACK = 0.02
+"""The value of a second choice beside a first: it matters only if the first can't be placed, or on borrowed GPUs."""
+
+
+def serve(problem: Problem, turn: Floats, claim: Floats) -> Valuation:
+    """Jobs choose by rising `turn`, the oldest first on ties. A running job claims what it has earlier, at `claim`."""
+    table, count = problem.candidates, len(problem.jobs)
+    rates = net_rates(problem)
+    age = np.array([job.age_seconds for job in problem.jobs])
+    stoppable = np.array([job.resumable or job.current is None for job in problem.jobs], dtype=bool)
+    times = np.concatenate([np.where(stoppable, claim, -np.inf), turn])
+    events = np.lexsort((np.tile(-age, 2), np.repeat([0, 1], count), times))
+    chosen = _choose(problem, rates, events)
+
+    rank = np.empty(count)
+    rank[events[events >= count] - count] = np.linspace(2, 1, count)
+    speed = rates / max_by(table.job, rates, count)[table.job]
+    size = np.maximum(table.gpus, 1)
+    values = FALLBACK * rank[table.job] * speed / size.max()
+    served = chosen != NONE
+    # A job that is told to move stays where it is if the move can't be placed.
+    values[table.current & served[table.job]] += 4 * size.max()
+    running = np.bincount(table.job, table.current, count) > 0
+    values[chosen[served]] += rank[served] * size[chosen[served]] + 4 * size.max() * (
+        running[served] & ~table.current[chosen[served]]
+    )
+    return Valuation(values)
+
+
+def _choose(problem: Problem, rates: Floats, events: Ints) -> Ints:
+    """Each job's candidate. Passes repeat until nothing moves, as a late move can free GPUs for an earlier job."""
+    table, count = problem.candidates, len(problem.jobs)
+    pool, gpus = table.pool.tolist(), np.where(table.pool == MIXED_POOL, 0, table.gpus).tolist()
+    offered = np.flatnonzero((table.pool != MIXED_POOL) | (table.gpus == 0) | table.current)
+    wishes: list[list[int]] = [[] for _ in range(count)]
+    for row in offered[np.lexsort((table.gpus[offered], -rates[offered]))].tolist():
+        wishes[table.job[row]].append(row)
+    capacity = problem.capacity - held_gpus(problem, table.current & (table.pool == MIXED_POOL))
+    current = np.full(count, NONE)
+    current[table.job[table.current]] = np.flatnonzero(table.current)
+
+    chosen, before = current.tolist(), None
+    for _ in range(MAX_PASSES):
+        before, chosen, free = chosen, [NONE] * count, [*(capacity + 1e-9).tolist(), 0.0]
+        for event in events.tolist():
+            job = event % count
+            if (own := chosen[job]) != NONE:
+                free[pool[own]] += gpus[own]
+            for row in wishes[job] if event >= count else before[job : job + 1]:
+                if row != NONE and gpus[row] <= free[pool[row]]:
+                    chosen[job] = row
+                    free[pool[row]] -= gpus[row]
+                    break
+        if chosen == before:
+            break
+    return np.array(chosen, dtype=np.int64)
