@@ -75,7 +75,7 @@ def _owed_seconds(problem: Problem, time: Floats, turn_seconds: float) -> Floats
     owed = owed * np.exp(-elapsed / (MEMORY_TURNS * turn_seconds)) + change
     common = share * (gpus @ owed) / max(gpus @ share, 1e-300)
     owed -= np.clip(common, -elapsed, elapsed)
-    return owed.round(3)
+    return owed
 
 
 def _earlier_time(problem: Problem, time: Floats) -> Floats:
