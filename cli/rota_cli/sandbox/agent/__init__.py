@@ -1,0 +1,1 @@
+"""One process that stands in for the kubelets of all virtual nodes."""
