@@ -49,6 +49,8 @@ class Valuation:
     shares: dict[str, dict[str, float]] = field(default_factory=dict)
     deficits: dict[str, dict[str, float]] = field(default_factory=dict)
     replan_seconds: float | None = None
+    gpus: Floats | None = None
+    """Jobs x pools: the GPUs that each is due on average over time, from the policies that have rounds."""
 
 
 class Policy(Protocol):

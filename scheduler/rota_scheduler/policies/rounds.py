@@ -9,11 +9,11 @@ The state is the job's `shares` and two `deficits`: the seconds of running that 
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, argmax_by
+from rota_scheduler.arrays import Bools, Floats, argmax_by, sum_by
 from rota_scheduler.candidates.table import MIXED_POOL
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.switching import net_rates
-from rota_scheduler.policies.time_shares import Allocation, Frontier, Space, shares_of, speeds_of
+from rota_scheduler.policies.time_shares import Allocation, Frontier, Space, average_gpus, shares_of, speeds_of
 
 OWED = "seconds"
 ROUND_AGE = "round"
@@ -31,7 +31,7 @@ def realise(problem: Problem, allocation: Allocation, boost: Floats | None = Non
     table, round_seconds = problem.candidates, problem.settings.round_seconds
     turn_seconds = max(round_seconds, TURN_RESTARTS * float(np.median(problem.restart)))
     owed = _owed_seconds(problem, allocation.time, turn_seconds)
-    running = np.bincount(table.job, table.current, len(owed)) > 0
+    running = sum_by(table.job, table.current, len(owed)) > 0
     lag = (owed + TURN_RESTARTS * problem.restart * running) / (PATIENCE_TURNS * turn_seconds)
     lag += lag**3
     bid = _step_prices(problem, allocation) * np.exp(lag / (1 + np.abs(lag) / MAX_LOG_BID))
@@ -47,6 +47,7 @@ def realise(problem: Problem, allocation: Allocation, boost: Floats | None = Non
         shares_of(problem, allocation.time),
         {job.name: {OWED: seconds, ROUND_AGE: age} for job, seconds in zip(problem.jobs, owed.tolist(), strict=True)},
         None if settled else round_seconds - age,
+        average_gpus(problem, allocation.time),
     )
 
 
@@ -65,15 +66,16 @@ def _owed_seconds(problem: Problem, time: Floats, turn_seconds: float) -> Floats
     if not elapsed.any():
         return owed
     due = _earlier_time(problem, time)
-    share = np.bincount(table.job, due, count)
+    share = sum_by(table.job, due, count)
     had = speeds_of(problem, table.current.astype(np.float64))
     speed = speeds_of(problem, due) / np.maximum(share, 1e-300)
     gained = np.minimum(had / np.where(share > 0, speed, np.inf), 2 * PATIENCE_TURNS)
     change = np.minimum(elapsed, PATIENCE_TURNS * turn_seconds) * (share - gained)
     # What all jobs lose or gain alike, such as GPUs that fit no job, is nobody's claim: newcomers start level.
-    gpus = np.bincount(table.job, due * table.gpus, count)
-    owed = owed * np.exp(-elapsed / (MEMORY_TURNS * turn_seconds)) + change
-    common = share * (gpus @ owed) / max(gpus @ share, 1e-300)
+    gpus = sum_by(table.job, due * table.gpus, count)
+    owed *= np.exp(-elapsed / (MEMORY_TURNS * turn_seconds))
+    owed += change
+    common = share * (gpus @ owed) / max(float(gpus @ share), 1e-300)
     owed -= np.clip(common, -elapsed, elapsed)
     return owed
 
@@ -84,7 +86,7 @@ def _earlier_time(problem: Problem, time: Floats) -> Floats:
     shares = np.array([[job.shares.get(name, 0.0) for name in names] + [0.0] for job in problem.jobs])
     cell = table.job * (len(names) + 1) + np.where(table.pool == MIXED_POOL, len(names), table.pool)
     part = time + 1e-9 / np.maximum(table.gpus, 1.0) ** 4
-    earlier: Floats = shares.ravel()[cell] * part / np.bincount(cell, part)[cell]
+    earlier: Floats = shares.ravel()[cell] * part / sum_by(cell, part, shares.size)[cell]
     return earlier
 
 
@@ -109,7 +111,7 @@ def _step_prices(problem: Problem, allocation: Allocation) -> Floats:
 def _within_round(problem: Problem, values: Floats, running: Bools) -> Floats:
     """No running job yields. Waiting jobs take idle GPUs, and so do jobs that have run a round and would gain."""
     table, round_seconds = problem.candidates, problem.settings.round_seconds
-    now = np.bincount(table.job, values * table.current, len(running))
+    now = sum_by(table.job, values * table.current, len(running))
     may_move = np.array([job.deficit_seconds > 0 and job.running_seconds >= round_seconds for job in problem.jobs])
     gain = np.where((may_move | ~running)[table.job], np.maximum(values - now[table.job], 0.0), 0.0)
     tenure = 4 * gain.max() or 1.0

@@ -126,6 +126,12 @@ def speeds_of(problem: Problem, time: Floats) -> Floats:
     return sum_by(table.job, table.rate * time, len(problem.jobs))
 
 
+def average_gpus(problem: Problem, time: Floats) -> Floats:
+    """The GPUs that each job holds in each pool, averaged over time."""
+    table, count, width = problem.candidates, len(problem.jobs), len(problem.pools) + 1
+    return sum_by(table.job * width + table.pool + 1, table.gpus * time, count * width).reshape(count, width)[:, 1:]
+
+
 def shares_of(problem: Problem, time: Floats) -> dict[str, dict[str, float]]:
     """Each job's fraction of time on each GPU type."""
     table, names = problem.candidates, [pool.name for pool in problem.pools]
