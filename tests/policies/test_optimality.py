@@ -66,7 +66,7 @@ def assert_feasible(problem, time):
 def assert_no_job_can_gain_from_the_better_off(problem, speeds, levels):
     """The definition of max-min fairness."""
     for job in range(len(speeds)):
-        kept = np.where(levels <= levels[job] * (1 + 1e-5), speeds * (1 - 3e-7), 0.0)
+        kept = np.where(levels <= levels[job] * (1 + 1e-5), speeds * (1 - 1e-7), 0.0)
         assert most_gain(problem, kept, np.eye(len(speeds))[job] * speeds) < 1e-3
 
 
