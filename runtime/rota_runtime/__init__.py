@@ -1,1 +1,23 @@
-"""Elastic training for PyTorch."""
+"""Lets a PyTorch job change size and execution plan without losing a step.
+
+Names load on first use, so that the probe can start before torch does.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rota_runtime.devices import limit_gpu_memory
+    from rota_runtime.environment import Plan
+    from rota_runtime.errors import RotaError
+    from rota_runtime.job import Job
+
+__all__ = ["Job", "Plan", "RotaError", "limit_gpu_memory"]
+
+_HOMES = {"Job": "job", "Plan": "environment", "RotaError": "errors", "limit_gpu_memory": "devices"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,85 @@
+"""One process's measurements: its own compute time, without the wait for others, and the batch its memory allows."""
+
+import time
+from collections import deque
+
+import psutil
+import torch
+
+from rota_runtime import devices, environment
+from rota_runtime.balance.forecast import Forecast, Forecaster, Timing
+from rota_runtime.balance.saturation import SaturationForecaster, batch_limit
+from rota_runtime.balance.speed import SpeedForecaster
+
+_MEMORY_SECONDS = 2.0
+"""How often memory is read, which costs more than the rest."""
+
+
+class Meter:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._on_gpu = device.type == "cuda"
+        self._forecaster: Forecaster = SaturationForecaster() if self._on_gpu else SpeedForecaster()
+        self._samples = 0
+        self._began = (0.0, 0.0)
+        self._start: torch.cuda.Event | None = None
+        self._in_flight: deque[tuple[int, torch.cuda.Event, torch.cuda.Event]] = deque()
+        self._timings: list[Timing] = []
+        self._memory_use = 0.0
+        self._memory_read_at = -_MEMORY_SECONDS
+        self._fixed_mib = float("inf")
+        self._planned = self._largest = self._limit = self._steps = 0
+
+    def begin(self, samples: int, *, timed: bool) -> None:
+        """Call before fetching the batch. A step that starts a loader or a group is not `timed`: it is unusual."""
+        self._samples = samples if timed else 0
+        self._planned = self._planned or samples
+        self._steps += 1
+        # The optimiser's state exists from the second step on, and its peak from the third.
+        if self._steps > 2 and time.monotonic() - self._memory_read_at >= _MEMORY_SECONDS:
+            self._read_memory()
+        self._largest = max(self._largest, samples)
+        self._began = time.perf_counter(), time.process_time()
+        self._start = _event() if self._on_gpu else None
+
+    def end(self) -> None:
+        """Call when this process's gradients are ready."""
+        if self._samples and self._start is not None:
+            self._in_flight.append((self._samples, self._start, _event()))
+        elif self._samples:
+            seconds, cpu_seconds = time.perf_counter() - self._began[0], time.process_time() - self._began[1]
+            self._timings.append(Timing(self._samples, seconds, cpu_seconds / seconds, self._memory_use))
+
+    def report(self, samples: int) -> tuple[Forecast, int]:
+        """The forecast for a batch size, and the largest size that fits."""
+        while self._in_flight and self._in_flight[0][2].query():  # Never wait for the GPU.
+            size, start, end = self._in_flight.popleft()
+            self._timings.append(Timing(size, start.elapsed_time(end) / 1000))
+        for timing in self._timings:
+            self._forecaster.observe(timing)
+        self._timings.clear()
+        return self._forecaster.forecast(samples), self._limit
+
+    def forget_batches(self) -> None:
+        """Another number of micro-batches changes what a sample costs, in time and in memory."""
+        if self._on_gpu:
+            self._forecaster = SaturationForecaster()
+            self._in_flight.clear()
+        self._largest = self._limit = self._steps = 0
+
+    def _read_memory(self) -> None:
+        self._memory_read_at = time.monotonic()
+        self._memory_use = psutil.virtual_memory().percent / 100
+        memory = devices.memory(self._device)
+        self._fixed_mib = min(self._fixed_mib, memory.now_mib)
+        self._limit = batch_limit(self._largest, self._fixed_mib, memory)
+        if self._on_gpu and (need_mib := environment.number("ROTA_GPU_MEMORY_MIB")):
+            # The job's stated need may allow for longer sequences than have come so far.
+            stated = memory._replace(peak_mib=need_mib)
+            self._limit = min(self._limit, batch_limit(self._planned, self._fixed_mib, stated))
+
+
+def _event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event

@@ -1,0 +1,232 @@
+"""`Job`, the runtime's interface to a training script. docs/elastic.md is its manual."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.utils.data import default_collate
+
+from rota_runtime import devices, environment, location, micro_batches
+from rota_runtime.balance.meter import Meter
+from rota_runtime.environment import Plan
+from rota_runtime.errors import RotaError
+from rota_runtime.gang import Gang
+from rota_runtime.loop import Loop
+from rota_runtime.membership import Member
+from rota_runtime.parallel.blocks import Stack, find_stacks, has_batch_statistics, recompute
+from rota_runtime.parallel.engine import Engine, Loss, Pass, evaluating
+from rota_runtime.parallel.replicated import Replicated
+from rota_runtime.parallel.sharded import Sharded, whole
+from rota_runtime.run import Run, Saving
+from rota_runtime.samples import Batches, Collate, Loader, Order, count_samples
+from rota_runtime.state import State, fingerprint, named_tensors
+
+Weight = Callable[[Any], SupportsFloat]
+"""micro-batch -> how many things its loss is the mean of, such as tokens that are not padding."""
+
+
+class Job:
+    """Applies the execution plan to `model`, in place. Make the optimiser afterwards.
+
+    Args:
+        global_batch: samples in an optimiser step, over all processes.
+        micro_batch: the most samples in one forward pass; more are accumulated.
+        checkpoint_dir: in place of ROTA_CHECKPOINT_DIR.
+        save_every_seconds, save_every_steps: when to save, besides on a stop and at the end.
+        seed: of the sample order and of each step's randomness. By default torch's, as rank 0 set it.
+        plan: in place of the one in the environment.
+        blocks: the model's list of repeated blocks, where the runtime would find the wrong one.
+        tensor_plan: patterns of layer names, each "colwise" or "rowwise". Hugging Face models bring their own.
+        balance: give slow workers smaller batches. By default on, unless the model has batch normalisation.
+        find_unused_parameters: as for DistributedDataParallel.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        global_batch: int,
+        *,
+        micro_batch: int | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        save_every_seconds: float = 300,
+        save_every_steps: int | None = None,
+        seed: int | None = None,
+        plan: Plan | None = None,
+        blocks: Stack | None = None,
+        tensor_plan: Mapping[str, str] | None = None,
+        balance: bool | None = None,
+        find_unused_parameters: bool = False,
+    ) -> None:
+        _check(model, global_batch=global_batch, micro_batch=micro_batch, save_every_steps=save_every_steps)
+        self.model = model
+        self.global_batch = global_batch
+        self.plan = plan or Plan.from_environment()
+        self.device = devices.claim_device()
+        self._micro_batch = micro_batch or global_batch
+        self._seed = (torch.initial_seed() if seed is None else seed) % 2**64
+        self._saving = Saving(location.run_folder(checkpoint_dir), save_every_seconds, save_every_steps)
+        self._fingerprint = fingerprint(model)
+        self._balance = not has_batch_statistics(model) if balance is None else balance
+        self._meter = Meter(self.device)
+        self._gang = Gang(self.device)
+        self._member = self._join()
+        self._loop: Loop | None = None
+        self._gang.broadcast_tensors(list(named_tensors(model).values()))  # The script may have set no seed.
+        stacks = find_stacks(model) if blocks is None else [blocks]
+        self._engine: Engine
+        if self.plan.replicated:
+            if self.plan.checkpointing:
+                recompute(model, stacks)
+            self._engine = Replicated(model, self._gang, self._meter.end, find_unused=find_unused_parameters)
+        else:
+            self._engine = Sharded(model, self._gang, self.plan, stacks, tensor_plan)
+
+    @property
+    def rank(self) -> int:
+        """This process's rank now: a live resize can change it."""
+        waiting_to_join = self._member is not None and self._member.current is None
+        return -1 if waiting_to_join else self._gang.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._gang.size
+
+    @property
+    def step(self) -> int:
+        """Optimiser steps completed, over all attempts. Inside the loop, the 0-based number of this step."""
+        return self._loop.run.step if self._loop else 0
+
+    @property
+    def batch_sizes(self) -> list[int]:
+        """Each replica's part of this step's global batch."""
+        return list(self._running().sizes)
+
+    def batches(
+        self,
+        dataset: Any,
+        steps: int | None,
+        *parts: Any,
+        collate_fn: Collate = default_collate,
+        num_workers: int = 0,
+        shuffle: bool = True,
+    ) -> Iterator[Any]:
+        """This process's batch for each step that is still to do; `steps` None means the TrainingJob's.
+
+        `parts` are the optimiser and whatever else has a state to keep, such as a scheduler or a GradScaler. On a stop
+        the loop raises SystemExit, so the code after it runs only when training has finished.
+        """
+        steps = environment.number("ROTA_STEPS") if steps is None else steps
+        if steps < 1:
+            raise RotaError("job.batches() needs a number of steps, from its argument or the TrainingJob's spec.steps")
+        if self._loop is not None:
+            raise RotaError(
+                "job.batches() is called once, for all epochs: steps = epochs * len(dataset) // global_batch"
+            )
+        state = State(self.model, parts)
+        if isinstance(self._engine, Sharded):
+            for optimizer in state.optimizers:
+                self._engine.adapt(optimizer)
+        order = Order(count_samples(dataset), self.global_batch, self._seed, shuffle)
+        run = Run(self._gang, state, self._fingerprint, order, steps, self._saving)
+        self._loop = Loop(run, self._gang, self._engine, self._meter, self._member, balance=self._balance)
+        return self._loop.batches(Loader(Batches(dataset, collate_fn), num_workers, self.device.type == "cuda"))
+
+    def backward(
+        self, loss: Loss, batch: Any, *, weight: Weight | None = None, scaler: torch.GradScaler | None = None
+    ) -> torch.Tensor:
+        """Run forward and backward, once a step. Leaves the global batch's gradient, and returns its loss."""
+        loop = self._running()
+        if loop.reported:
+            raise RotaError("job.backward() is called once a step: it does the accumulation itself")
+        if scaler is not None and scaler.is_enabled() and (self.plan.pipeline > 1 or self.plan.tensor > 1):
+            raise RotaError("a GradScaler can't follow a tensor or pipeline plan: train in bfloat16")
+        sizes = loop.sizes
+        count = self._engine.micro_batch_count(self._wanted_micro_batches(sizes), sizes)
+        cut = micro_batches.split(batch, sizes[self._engine.replica], count)
+        with loop.run.rescuing(loop.can_rescue and self.world_size > 1):
+            fractions = self._fractions(cut, weight)
+            scale = scaler.scale if scaler else lambda unscaled: unscaled
+            total = self._engine.backward(Pass(loss, [micro for micro, _ in cut], fractions, scale))
+            loop.report()
+        loop.run.progress.loss = total
+        return total
+
+    def clip_grad_norm_(self, max_norm: float) -> torch.Tensor:
+        """Clip by the whole model's gradient norm, under any plan, and return that norm."""
+        return self._engine.clip(max_norm)
+
+    def evaluate(
+        self, loss: Loss, dataset: Any, *, weight: Weight | None = None, collate_fn: Collate = default_collate
+    ) -> float:
+        """The mean of `loss` over a dataset, in eval mode, under any plan. Every process must call it."""
+        samples, replicas = count_samples(dataset), self._engine.replicas
+        size = min(self._micro_batch, math.ceil(self.global_batch / replicas / self._accumulation()))
+        batches, total, count = Batches(dataset, collate_fn), 0.0, 0.0
+        with evaluating(self.model):
+            for start in range(0, samples, size * replicas):
+                indices = list(range(samples)[start + size * self._engine.replica :][:size])
+                # A replica with nothing left still runs a batch, for the others' sake.
+                batch = batches[(self._seed, self.step, start, 2), indices or [0]]
+                value = self._engine.evaluate(loss, batch)
+                if indices and (counted := float(weight(batch)) if weight else len(indices)):
+                    total, count = total + value * counted, count + counted
+        total, count = self._gang.exchange([total, count])().sum(axis=0)
+        return float(total / count)
+
+    def full_state_dict(self) -> dict[str, torch.Tensor]:
+        """The whole model's `state_dict()` on the CPU, under any plan. Every process must call it."""
+        own = {name: whole(tensor, self.device) for name, tensor in self.model.state_dict().items()}
+        stages = self._engine.gather_stages(own) if isinstance(self._engine, Sharded) else [own]
+        return {name: tensor for stage in stages for name, tensor in stage.items()}
+
+    def _join(self) -> Member | None:
+        path = environment.text("ROTA_MEMBERSHIP_FILE")
+        if path is None:
+            self._gang.join_launched(needs_group=not self.plan.replicated)
+            return None
+        if not self.plan.replicated:
+            raise RotaError(f"live resizes need plain data parallelism, not {self.plan}")
+        member = Member(Path(path), self._gang)
+        member.start()
+        return member
+
+    def _running(self) -> Loop:
+        if self._loop is None:
+            raise RotaError("this works only inside `for batch in job.batches(...)`")
+        return self._loop
+
+    def _accumulation(self) -> int:
+        return self._member.current.accumulation if self._member and self._member.current else self.plan.accumulation
+
+    def _wanted_micro_batches(self, sizes: list[int]) -> int:
+        largest = sizes[self._engine.replica] if self.plan.replicated else max(sizes)
+        return max(self._accumulation(), math.ceil(largest / self._micro_batch))
+
+    def _fractions(self, cut: list[tuple[Any, int]], weight: Weight | None) -> Callable[[], list[float]]:
+        if weight is None:
+            fractions = [samples / self.global_batch for _, samples in cut]
+            return lambda: fractions
+        weights = [float(weight(micro)) for micro, _ in cut]
+        receive = self._gang.exchange([sum(weights) * self._engine.replicas / self.world_size])
+
+        @cache
+        def of_total() -> list[float]:
+            total = float(receive().sum())
+            return [each / total if total else 0.0 for each in weights]
+
+        return of_total
+
+
+def _check(model: nn.Module, **counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise RotaError(f"{name} must be a whole number of at least 1, not {count!r}")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        raise RotaError("pass rota.Job the model itself: the runtime wraps it as the plan needs")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise RotaError("the model must have its weights, on the CPU or a GPU, not on the meta device")

@@ -1,0 +1,170 @@
+"""The loop behind `Job.batches`. Between steps the processes act on one table of reports, so they all act alike."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rota_runtime import environment
+from rota_runtime.balance.balancer import Balancer
+from rota_runtime.balance.meter import Meter
+from rota_runtime.errors import LEFT, RotaError
+from rota_runtime.gang import Floats, Gang
+from rota_runtime.log import log
+from rota_runtime.membership import Member, Membership
+from rota_runtime.parallel.engine import Engine
+from rota_runtime.parallel.replicated import Replicated
+from rota_runtime.run import Run
+from rota_runtime.samples import Loader, part_of, reseed
+
+# The columns of a report.
+SIGNALLED, OVERDUE, SAVE, PROPOSES, LIMIT = range(5)
+FORECAST = slice(5, None)
+
+
+class Loop:
+    def __init__(
+        self, run: Run, gang: Gang, engine: Engine, meter: Meter, member: Member | None, *, balance: bool
+    ) -> None:
+        self.run = run
+        self._gang = gang
+        self._engine = engine
+        self._meter = meter
+        self._member = member
+        self._balance = balance
+        self._leave_seconds = environment.number("ROTA_LEAVE_SECONDS", 10)
+        self._reports: Callable[[], Floats] | None = None
+        self._proposal: Membership | None = None
+        self._pods: list[str] = []
+        self._regrouped = True
+        # After a failed NCCL call the optimiser may already have been given a partial gradient.
+        self.can_rescue = isinstance(engine, Replicated) and gang.device.type == "cpu"
+
+    @property
+    def sizes(self) -> list[int]:
+        return self._balancer.sizes
+
+    @property
+    def reported(self) -> bool:
+        return self._reports is not None
+
+    def batches(self, loader: Loader) -> Iterator[Any]:
+        run = self.run
+        with run.stop_signal.caught():
+            self._start()
+            part = range(0)
+            while run.step < run.steps:
+                wanted = part_of(self.sizes, self._engine.replica)
+                unusual = self._regrouped or (wanted != part and loader.workers > 0)
+                if wanted != part:
+                    part, batches = wanted, loader.steps(run.order, range(run.step, run.steps), wanted)
+                run.progress.begin_step()
+                self._meter.begin(len(part), timed=not unusual)
+                self._regrouped = False
+                batch = next(batches)
+                seed = reseed(run.order.seed, run.step, part.start, 1)
+                if self._gang.device.type == "cuda":
+                    torch.cuda.manual_seed(seed)
+                yield batch
+                self._between_steps()
+            run.save()
+            if run.stop_signal.received:  # The pod is about to be killed: the next attempt runs the script's ending.
+                run.stop()
+
+    def report(self) -> None:
+        """Send this step's report. It travels while the optimiser steps."""
+        stop = self.run.stop_signal
+        self._proposal = self._member.ready_proposal() if self._member else None
+        forecast, limit = self._meter.report(self.sizes[self._engine.replica])
+        overdue = stop.received and (self._member is None or stop.age_seconds >= self._leave_seconds)
+        save = self.run.save_is_due(self.run.step + 1)
+        self._reports = self._gang.exchange(
+            [stop.received, overdue, save, self._proposal is not None, limit, *forecast]
+        )
+
+    def _start(self) -> None:
+        if self._member is not None and self._member.current is None:
+            self._member.enter(self._member.await_admission(self.run.stop_signal))
+            self.run.hand_over(receiving=True)
+            self._settle_in()
+            self.run.progress.serve()
+        else:
+            self._settle_in()
+            self.run.resume()
+
+    def _settle_in(self) -> None:
+        """Start afresh in a new gang."""
+        if isinstance(self._engine, Replicated):
+            self._engine.regroup()
+        if self.run.order.global_batch < self._engine.replicas:
+            raise RotaError(
+                f"a global batch of {self.run.order.global_batch} can't be shared by {self._engine.replicas} replicas"
+            )
+        current = self._member.current if self._member else None
+        self._pods = current.pods if current else self._gang.gather(environment.text("ROTA_POD_NAME") or "")
+        self._balancer = Balancer(self.run.order.global_batch, self._engine.replicas, enabled=self._balance)
+        self._regrouped = True
+        self._meter.forget_batches()
+        self.run.progress.forget_speed()
+        self.run.progress.slow_workers = []
+        self.run.progress.membership = current.number if current else None
+
+    def _between_steps(self) -> None:
+        if self._reports is None:
+            raise RotaError("every step of job.batches() must call job.backward(), on every process")
+        receive, self._reports = self._reports, None
+        self.run.complete_step()
+        with self.run.rescuing(self.can_rescue):
+            reports = receive()
+            if reports[:, :LIMIT].any() and self._act_on(reports):
+                return
+        if isinstance(self._engine, Replicated):
+            slow = self._balancer.slow
+            self._balancer.update(reports[:, FORECAST], reports[:, LIMIT])
+            if self._balancer.slow != slow:
+                self._report_slow()
+
+    def _act_on(self, reports: Floats) -> bool:
+        """Save, stop or resize. Returns whether the gang changed."""
+        signalled = {self._pods[rank] for rank in np.flatnonzero(reports[:, SIGNALLED])}
+        if signalled == set(self._pods):
+            self.run.stop()
+        if reports[:, SAVE].any():
+            self.run.save()
+        # A signalled pod may leave alive, if the operator takes it out of the membership in time.
+        if self._member and reports[:, PROPOSES].any() and self.run.step < self.run.steps:
+            leader = int(reports[:, PROPOSES].argmax())
+            proposal = self._proposal if self._gang.rank == leader else None
+            agreed = proposal and not signalled & set(proposal.pods) and self._member.settle(proposal, "go")
+            if membership := self._gang.share(proposal if agreed else None, leader):
+                self._resize(self._member, membership)
+                return True
+        if reports[:, OVERDUE].any():
+            self.run.stop()
+        return False
+
+    def _resize(self, member: Member, membership: Membership) -> None:
+        if self._gang.device.type == "cuda":
+            torch.cuda.synchronize()
+        began = time.monotonic()
+        if not member.belongs_to(membership):
+            self._gang.disband()
+            log.info("left the job at step %d", self.run.step)
+            raise SystemExit(LEFT)
+        grows = not set(membership.pods) <= set(self._pods)
+        with self.run.rescuing(True):
+            member.enter(membership)
+            if grows:
+                self.run.hand_over(receiving=False)
+            self._settle_in()
+        self.run.progress.stall_seconds["grow" if grows else "shrink"] = time.monotonic() - began
+        if self._gang.rank == 0:
+            log.info("membership %d: %d processes from step %d", membership.number, self._gang.size, self.run.step)
+
+    def _report_slow(self) -> None:
+        ranks = self._balancer.slow
+        self.run.progress.slow_workers = sorted({self._pods[rank] or f"rank-{rank}" for rank in ranks})
+        if ranks and self._gang.rank == 0:
+            log.info("too slow to be worth keeping: %s", ", ".join(self.run.progress.slow_workers))

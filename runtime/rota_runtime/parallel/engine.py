@@ -1,0 +1,76 @@
+"""What a job needs of an execution plan."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from rota_runtime.errors import RotaError
+from rota_runtime.micro_batches import to_device
+
+Loss = Callable[[Any, Any], torch.Tensor]
+"""(model, micro-batch) -> the mean loss over its samples, or over what `weight` counts."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One replica's forward and backward work in a step."""
+
+    loss: Loss
+    micro_batches: list[Any]
+    fractions: Callable[[], list[float]]
+    """Each micro-batch's part of the global batch's weight. Call it late: it may wait for the other replicas."""
+    scale: Callable[[torch.Tensor], torch.Tensor]
+    """A GradScaler's, or the identity."""
+
+
+class Engine(ABC):
+    model: nn.Module
+    device: torch.device
+    replica: int
+    replicas: int
+
+    @abstractmethod
+    def micro_batch_count(self, wanted: int, sizes: list[int]) -> int:
+        """How many micro-batches this replica runs, given every replica's batch size."""
+
+    @abstractmethod
+    def backward(self, work: Pass) -> torch.Tensor:
+        """Leave the global batch's gradient in the parameters, and return its loss."""
+
+    @abstractmethod
+    def clip(self, max_norm: float) -> torch.Tensor:
+        """Clip by the whole model's gradient norm, and return that norm."""
+
+    def evaluate(self, loss: Loss, batch: Any) -> float:
+        """This replica's loss on a batch. All replicas must call it equally often."""
+        return float(score(self.model, loss, batch, self.device))
+
+
+def score(model: nn.Module, loss: Loss, batch: Any, device: torch.device) -> torch.Tensor:
+    value = loss(model, to_device(batch, device))
+    if not isinstance(value, torch.Tensor) or value.numel() != 1:
+        raise RotaError("the loss function must return one number, as a tensor: the mean over its batch")
+    return value.reshape(())
+
+
+def weighted(loss: torch.Tensor, fraction: float) -> torch.Tensor:
+    """A micro-batch's part of the global loss. With no weight its mean is 0/0, which must count as 0."""
+    return loss.float() * fraction if fraction else torch.nan_to_num(loss.float()) * 0.0
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module is back in its own mode, frozen ones included."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
