@@ -1,0 +1,189 @@
+"""A tiny language model, trained with the runtime and, for reference, by one plain PyTorch process."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import rota_runtime as rota
+from benchmarks.gangs import append_line, read_lines
+
+VOCABULARY, WIDTH, HEAD_WIDTH, LENGTH = 17, 16, 4, 6
+SAMPLES, GLOBAL_BATCH, SEED = 50, 12, 7
+TENSOR_PLAN = {
+    **dict.fromkeys(["*.query", "*.key", "*.value", "*.up"], "colwise"),
+    **dict.fromkeys(["*.mix", "*.down"], "rowwise"),
+}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.query, self.key, self.value, self.mix = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def heads(self, projected):
+        return projected.unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+
+    def forward(self, hidden):
+        parts = (self.heads(layer(self.norm(hidden))) for layer in (self.query, self.key, self.value))
+        attended = functional.scaled_dot_product_attention(*parts, is_causal=True)
+        hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
+        return hidden + self.down(functional.gelu(self.up(hidden)))
+
+
+class Model(nn.Module):
+    """Its head is tied to its embedding, and its three blocks do not divide among two stages."""
+
+    def __init__(self, block=Block):
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(block() for _ in range(3))
+        self.head = nn.Linear(WIDTH, VOCABULARY)
+        self.head.weight = self.embedding.weight
+        nn.init.normal_(self.embedding.weight, std=0.3)
+
+    def forward(self, tokens):
+        hidden = self.embedding(tokens)
+        for block in self.blocks:
+            hidden = block(hidden)
+        return self.head(hidden)
+
+
+def dataset():
+    """Samples have from 0 to 6 labels, so a mean of the workers' means is not the global mean."""
+    generator = torch.Generator().manual_seed(1)
+    tokens = torch.randint(VOCABULARY, (SAMPLES, LENGTH), generator=generator)
+    labels = tokens.roll(-1, 1).masked_fill(torch.arange(LENGTH) >= torch.arange(SAMPLES)[:, None] % 7, -100)
+    return [{"id": index, "tokens": tokens[index], "labels": labels[index]} for index in range(SAMPLES)]
+
+
+def token_loss(model, batch):
+    return functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten())
+
+
+def count_tokens(batch):
+    return (batch["labels"] != -100).sum()
+
+
+def optimiser_and_schedule(model, kind):
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.01},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.SGD(groups, 0.05, momentum=0.9) if kind == "sgd" else torch.optim.AdamW(groups, 0.003)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.98)
+
+
+def sample_order(steps):
+    epochs = range(steps * GLOBAL_BATCH // SAMPLES + 1)
+    stream = np.concatenate([np.random.RandomState([0, SEED, epoch]).permutation(SAMPLES) for epoch in epochs])
+    return stream[: steps * GLOBAL_BATCH].reshape(steps, GLOBAL_BATCH).tolist()
+
+
+@cache
+def reference(kind, steps):
+    """Each step's loss and gradient norm, and the final model."""
+    torch.set_num_threads(1)
+    torch.manual_seed(SEED)
+    model, samples, history = Model(), dataset(), []
+    optimizer, schedule = optimiser_and_schedule(model, kind)
+    for ids in sample_order(steps):
+        loss = token_loss(model, torch.utils.data.default_collate([samples[index] for index in ids]))
+        loss.backward()
+        history.append((loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return history, model
+
+
+@dataclass(frozen=True)
+class Training:
+    """A worker's script. It logs each step to `steps.jsonl`, and its end to `finished.jsonl`."""
+
+    kind: str = "sgd"
+    steps: int = 6
+    plan: rota.Plan | None = None
+    num_workers: int = 0
+    save_every_steps: int | None = None
+    balance: bool = False
+    stop_after: int | None = None
+    """The last rank sends its process group SIGTERM during this step."""
+    paced: bool = False
+    """Take a tenth of a second for a step until the file `hurry` exists."""
+    seconds_per_sample: float = 0.0
+
+    def but(self, **changes):
+        return replace(self, **changes)
+
+    def loss(self, model, batch):
+        time.sleep(self.seconds_per_sample * len(batch["id"]))
+        return token_loss(model, batch)
+
+    def __call__(self):
+        # Only the first rank 0 gets the reference's weights and seed: the others must take them from it.
+        founder = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
+        torch.manual_seed(SEED if founder and os.environ.get("ROTA_POD_NAME", "a") == "a" else os.getpid())
+        model = Model()
+        job = rota.Job(
+            model,
+            GLOBAL_BATCH,
+            plan=self.plan,
+            tensor_plan=TENSOR_PLAN,
+            save_every_steps=self.save_every_steps,
+            balance=self.balance,
+        )
+        optimizer, schedule = optimiser_and_schedule(model, self.kind)
+        for batch in job.batches(dataset(), self.steps, optimizer, schedule, num_workers=self.num_workers):
+            if job.step + 1 == self.stop_after and job.rank == job.world_size - 1:
+                os.killpg(0, signal.SIGTERM)
+            loss = job.backward(self.loss, batch, weight=count_tokens)
+            norm = job.clip_grad_norm_(1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            place = {"rank": job.rank, "size": job.world_size, "pid": os.getpid(), "sizes": job.batch_sizes}
+            result = {"loss": loss.item(), "norm": norm.item(), "ids": batch["id"].tolist()}
+            append_line(Path("steps.jsonl"), step=job.step, **result, **place)
+            if self.paced and not Path("hurry").exists():
+                time.sleep(0.1)
+        held_out = job.evaluate(token_loss, dataset()[:23], weight=count_tokens)
+        weights = job.full_state_dict()
+        if job.rank == 0:
+            torch.save(weights, "weights.pt")
+        append_line(Path("finished.jsonl"), held_out=held_out)
+
+
+def logged(folder):
+    return read_lines(folder / "steps.jsonl")
+
+
+def assert_matches_reference(folder, training, *, repeats=False):
+    """Every process saw the reference's losses, and each step's samples were used once, in order."""
+    history, model = reference(training.kind, training.steps)
+    lines = logged(folder)
+    for line in lines:
+        loss, norm = history[line["step"]]
+        assert abs(line["loss"] - loss) < 1e-5, line
+        assert abs(line["norm"] - norm) < 1e-4 * norm, line
+    for step, ids in enumerate(sample_order(training.steps)):
+        of_step = [line for line in lines if line["step"] == step]
+        last = sorted(of_step[-of_step[-1]["size"] :], key=lambda line: line["rank"])
+        assert repeats or len(last) == len(of_step), f"step {step} ran twice"
+        by_replica = dict.fromkeys(tuple(line["ids"]) for line in last)
+        assert [index for part in by_replica for index in part] == ids
+    with torch.no_grad():
+        held_out = token_loss(model, torch.utils.data.default_collate(dataset()[:23])).item()
+    finished = read_lines(folder / "finished.jsonl")
+    assert len(finished) == lines[-1]["size"]
+    assert all(abs(line["held_out"] - held_out) < 1e-5 for line in finished)
+    torch.testing.assert_close(torch.load(folder / "weights.pt"), dict(model.state_dict()), atol=1e-4, rtol=0)
