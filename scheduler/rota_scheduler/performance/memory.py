@@ -50,8 +50,8 @@ def _gpu_bytes(shape: ModelShape, layouts: Layouts) -> tuple[Floats, Floats, Flo
     stage = blocks + embeddings
     shard = stage / np.where(layouts.zero > 0, layouts.data, 1) * (1 - layouts.offload)
     # Beside its shard, ZeRO-2 holds all the weights and ZeRO-3 two layers'; both hold two layers' gradients.
-    # Unsharded plans hold a 16-bit copy of the weights.
-    in_use = blocks * np.minimum(1, 2 / layers) + embeddings
+    # A pipeline keeps its whole stage in use. Unsharded plans hold a 16-bit copy of the weights.
+    in_use = blocks * np.where(layouts.pipeline > 1, 1, np.minimum(1, 2 / layers)) + embeddings
     working = np.select([layouts.zero == 3, layouts.zero > 0], [8 * in_use, 4 * (stage + in_use)], 2 * stage)
 
     layer = _LAYER_BYTES * shape.hidden / layouts.tensor

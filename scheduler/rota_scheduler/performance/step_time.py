@@ -70,8 +70,10 @@ def _terms(shape: ModelShape, gpu: Hardware, x: Layouts) -> Floats:
     forward /= x.tensor * x.pipeline
     rounds = (x.accumulation + x.pipeline - 1) / x.accumulation
 
-    # A ring moves 2 (d-1)/d of the gradients. ZeRO does so for each micro-batch, and stage 3 gathers weights twice.
-    exchanged = 8 * stage * (1 - 1 / x.data) * np.where(x.zero > 0, x.accumulation * np.maximum(x.zero / 2, 1), 1)
+    # A ring moves 2 (d-1)/d of the gradients. Outside pipelines ZeRO does so for each micro-batch, and its stage 3
+    # gathers the weights twice.
+    rings = np.where((x.zero > 0) & (x.pipeline == 1), x.accumulation * np.maximum(x.zero / 2, 1), 1)
+    exchanged = 8 * stage * (1 - 1 / x.data) * rings
     crosses = (x.nodes > 1) & (x.tensor * x.data > x.node_gpus)
     leaving = crosses * exchanged * np.minimum(x.tensor, x.node_gpus)
     activations = 2 * tokens * shape.hidden
