@@ -7,21 +7,17 @@ app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes (list $ name). */}}
+{{/* These two take (list $ name) or (list $ name labels). */}}
 {{- define "rota.clusterMetadata" -}}
 metadata:
   name: {{ index . 1 }}
   labels:
-    {{- include "rota.labels" (index . 0) | nindent 4 }}
+    {{- merge (include "rota.labels" (first .) | fromYaml) (slice . 2 | first | default dict) | toYaml | nindent 4 }}
 {{- end }}
 
-{{/* Takes (list $ name). */}}
 {{- define "rota.metadata" -}}
-metadata:
-  name: {{ index . 1 }}
-  namespace: {{ (index . 0).Release.Namespace | quote }}
-  labels:
-    {{- include "rota.labels" (index . 0) | nindent 4 }}
+{{ include "rota.clusterMetadata" . }}
+  namespace: {{ (first .).Release.Namespace | quote }}
 {{- end }}
 
 {{/* Takes a component's name. */}}

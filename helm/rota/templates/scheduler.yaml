@@ -1,3 +1,6 @@
+{{- if and (not .Values.scheduler.enabled) (eq .Values.schedulerName "rota") }}
+{{- fail "with scheduler.enabled=false, set schedulerName to a scheduler that the cluster has, such as default-scheduler" }}
+{{- end }}
 {{- if and .Values.scheduler.enabled (eq .Values.schedulerName "default-scheduler") }}
 {{- fail "two schedulers would be named default-scheduler: set scheduler.enabled=false" }}
 {{- end }}

@@ -1,7 +1,6 @@
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "rota.clusterMetadata" (list . "rota-view") }}
-    rbac.authorization.k8s.io/aggregate-to-view: "true"
+{{ include "rota.clusterMetadata" (list . "rota-view" (dict "rbac.authorization.k8s.io/aggregate-to-view" "true")) }}
 rules:
   - apiGroups: [rota.dev]
     resources: [trainingjobs, trainingjobs/status, throughputprofiles, queues, gputypes]
@@ -10,8 +9,7 @@ rules:
 # No status, queues or GPU types: they hold what rota counted and what the admin granted.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-{{ include "rota.clusterMetadata" (list . "rota-edit") }}
-    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+{{ include "rota.clusterMetadata" (list . "rota-edit" (dict "rbac.authorization.k8s.io/aggregate-to-edit" "true")) }}
 rules:
   - apiGroups: [rota.dev]
     resources: [trainingjobs, throughputprofiles]
