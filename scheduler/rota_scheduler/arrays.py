@@ -1,11 +1,49 @@
 """Array types, and the few operations on runs of rows that the vectorised steps share."""
 
+from collections.abc import Hashable, Iterable
+from typing import TypeVar
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Key = TypeVar("Key", bound=Hashable)
+
+
+def ints(values: Iterable[int]) -> Ints:
+    return np.array(list(values), dtype=np.int64)
+
+
+def floats(values: Iterable[float]) -> Floats:
+    return np.array(list(values), dtype=np.float64)
+
+
+def bools(values: Iterable[bool]) -> Bools:
+    return np.array(list(values), dtype=bool)
+
+
+def codes(values: Iterable[Key]) -> tuple[Ints, list[Key]]:
+    """Each value as an index into the distinct values, which are in order of appearance."""
+    seen: dict[Key, int] = {}
+    return ints([seen.setdefault(value, len(seen)) for value in values]), list(seen)
+
+
+def distinct_rows(*columns: Ints | Bools) -> tuple[Ints, Ints]:
+    """The first of each set of equal rows, and each row's set. No value is below -1."""
+    key = np.zeros(len(columns[0]), dtype=np.int64)
+    span = 1
+    for column in columns:
+        width = int(column.max(initial=0)) + 2
+        if span * width >= 2**62:
+            key, span = np.unique(key, return_inverse=True)[1], len(key)
+        key, span = key * width + column + 1, span * width
+    if span > 8 * len(key) + 1024:
+        return np.unique(key, return_index=True, return_inverse=True)[1:]
+    first = np.full(span, -1)
+    first[key[::-1]] = np.arange(len(key))[::-1]
+    return first[first >= 0], (np.cumsum(first >= 0) - 1)[key]
 
 
 def run_starts(keys: Ints) -> Ints:

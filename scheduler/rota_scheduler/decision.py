@@ -9,6 +9,7 @@ class Reason(StrEnum):
     """Why a job waits. `Plan.waiting` has the same in words."""
 
     NO_GPU_TYPE = "NoGPUType"
+    OUT_OF_MEMORY = "OutOfMemory"
     TOO_LARGE = "TooLarge"
     NO_MATCHING_NODE = "NoMatchingNode"
     GPUS_BUSY = "GPUsBusy"

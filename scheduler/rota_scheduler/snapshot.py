@@ -73,6 +73,20 @@ class Requirement(Record, frozen=True):
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist", "Gt", "Lt"]
     values: tuple[str, ...] = ()
 
+    def accepts(self, value: str | None) -> bool:
+        """`value` is None where the label is missing."""
+        match self.operator:
+            case "In" | "NotIn":
+                return (value in self.values) == (self.operator == "In")
+            case "Exists" | "DoesNotExist":
+                return (value is not None) == (self.operator == "Exists")
+        try:
+            (limit,) = self.values
+            difference = int(value or "") - int(limit)
+        except ValueError:
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
 
 class Constraints(Record, frozen=True):
     """Which nodes a job's workers may use."""

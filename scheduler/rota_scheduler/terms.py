@@ -55,6 +55,8 @@ class Cause(StrEnum):
 
     POLICY = "Policy"
     STARVATION = "Starvation"
+    RECLAIM = "Reclaim"
+    """It shrank because its queue had to give GPUs back."""
     PROFILING = "Profiling"
 
 

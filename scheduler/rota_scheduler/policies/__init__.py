@@ -1,6 +1,7 @@
 """Step: policies. Each gives every candidate a value; a new one is a module with `value(problem)` and a line here."""
 
 from rota_scheduler.policies import (
+    completion_time,
     cost,
     fifo,
     finish_time_fairness,
@@ -13,6 +14,7 @@ from rota_scheduler.policies.interface import Policy
 from rota_scheduler.snapshot import PolicyName
 
 POLICIES: dict[PolicyName, Policy] = {
+    PolicyName.COMPLETION_TIME: completion_time.value,
     PolicyName.MAX_MIN_FAIRNESS: max_min_fairness.value,
     PolicyName.FINISH_TIME_FAIRNESS: finish_time_fairness.value,
     PolicyName.MAKESPAN: makespan.value,

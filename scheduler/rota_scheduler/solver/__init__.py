@@ -1,1 +1,91 @@
-"""Step: solver."""
+"""Step 4: at most one candidate a job, of the greatest total value, within linear limits.
+
+It knows nothing of GPUs or queues: `allocation` turns those into rows. Each stage runs only while the gap is open.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, run_starts
+from rota_scheduler.solver.exact import polish
+from rota_scheduler.solver.knapsack import SLACK, Knapsack, merge, split
+from rota_scheduler.solver.relaxation import WHOLE_LP_COLUMNS, relax
+from rota_scheduler.solver.rounding import dive, round_down, upgrade
+
+TOLERANCE = 1e-3
+"""The gap at which the search stops."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    """One row a candidate, sorted by job. Candidate c uses `use[kind[c]]` of the limits."""
+
+    job: Ints
+    value: Floats
+    forfeit: Floats
+    """What it costs, beyond the value lost, to give the candidate's job nothing."""
+    current: Bools
+    kind: Ints
+    use: Floats
+
+
+@dataclass(frozen=True)
+class Solution:
+    rows: Ints
+    shortfall: float = 0.0
+    """No choice is worth more than these rows' value plus this."""
+
+
+def solve(choices: Choices, capacity: Floats) -> Solution:
+    capacity = np.maximum(capacity, 0)
+    fitting = (choices.use <= capacity + SLACK).all(axis=1)
+    rows = np.flatnonzero(fitting[choices.kind] & (choices.value > 0))
+    favourites = rows[argmax_by(choices.job[rows], choices.value[rows])]
+    if (choices.use[choices.kind[favourites]].sum(axis=0) <= capacity + SLACK).all():
+        return Solution(favourites)
+
+    # Values are scaled to about 1, and limits that nothing uses are dropped: both for the sake of the LP's numerics.
+    scale = float(choices.value[favourites].mean())
+    use = choices.use * fitting[:, None]
+    limits = use.any(axis=0)
+    starts = run_starts(choices.job[rows])
+    first_of_job = np.zeros(len(rows), dtype=np.int64)
+    first_of_job[starts] = 1
+    single = Knapsack(
+        group=np.insert(np.cumsum(first_of_job) - 1, starts, np.arange(len(starts))),
+        value=np.insert(choices.value[rows], starts, 0 - choices.forfeit[rows[starts]]) / scale,
+        kind=np.insert(choices.kind[rows], starts, len(use)),
+        count=np.ones(len(starts), dtype=np.int64),
+        use=np.vstack([use[:, limits], np.zeros(limits.sum())]),
+        capacity=capacity[limits],
+    )
+    merged, columns, group_of_job = merge(single)
+    x, shortfall = _search(merged, np.insert(choices.current[rows], starts, False)[columns])
+    place = split(merged, x, group_of_job)
+    return Solution(rows[(starts + place - 1)[place > 0]], shortfall * scale)
+
+
+def _search(problem: Knapsack, current: Bools) -> tuple[Ints, float]:
+    relaxation = relax(problem)
+    bound = relaxation.bound
+    best = upgrade(problem, round_down(problem, relaxation.x), relaxation.prices)
+    if current.any():
+        standing = round_down(problem, current * problem.count[problem.group].astype(float))
+        standing = upgrade(problem, standing, relaxation.prices)
+        if problem.value @ (standing - best) >= -1e-9:
+            best = standing
+    tolerance = TOLERANCE * float(np.maximum(problem.value, 0) @ relaxation.x)
+
+    def shortfall() -> float:
+        return max(bound - float(problem.value @ best), 0.0)
+
+    if shortfall() > tolerance and len(problem.group) > WHOLE_LP_COLUMNS:
+        for found in dive(problem, relaxation):
+            if problem.value @ (found - best) > 1e-9:
+                best = found
+            if shortfall() <= tolerance:
+                break
+    if shortfall() > tolerance:
+        best, bound = polish(problem, relaxation, best, tolerance / 10)
+    return best, shortfall()

@@ -1,0 +1,59 @@
+"""Each job's current assignment as a candidate: the only one that costs no stall."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from rota_scheduler.arrays import codes, floats, ints, max_by
+from rota_scheduler.candidates.table import MIXED_POOL, Candidates
+from rota_scheduler.candidates.variants import Variants
+from rota_scheduler.fleet import Fleet
+from rota_scheduler.snapshot import Job
+from rota_scheduler.standing import Standing
+from rota_scheduler.terms import MIXED
+
+
+def current_rows(
+    jobs: Sequence[Job], fleet: Fleet, standing: Standing, variants: Variants, offered: Candidates
+) -> Candidates:
+    """Priced like its twins among the `offered` candidates.
+
+    One without a twin is no longer allowed (the spec changed, the plan ran out of memory), and only a pinned job
+    keeps it.
+    """
+    intact = np.flatnonzero(standing.intact)
+    assignments = [current for at in intact.tolist() if (current := jobs[at].current)]
+    pool, variant = np.full(len(jobs), MIXED_POOL - 1), np.zeros(len(jobs), dtype=np.int64)
+    pool[intact] = fleet.pool[standing.node[standing.first_worker[intact]]]
+    for at, assignment in zip(intact.tolist(), assignments, strict=True):
+        if assignment.gpu_type == MIXED:
+            by_pool = Counter[int]()
+            for node, gpus in standing.spots(at):
+                by_pool[int(fleet.pool[node])] += gpus
+            parts = tuple(part for part in sorted(by_pool.items()) if part[0] < len(fleet.pools))
+            pool[at], variant[at] = MIXED_POOL, variants.index(at, assignment.plan, assignment.per_gpu, parts)
+        elif assignment.plan or assignment.per_gpu:
+            variant[at] = variants.index(at, assignment.plan, assignment.per_gpu)
+    pool[(pool == len(fleet.pools)) | (standing.kept_gpus == 0) & standing.intact] = MIXED_POOL
+    hosts = np.unique(standing.job * len(fleet.nodes) + standing.node) // max(len(fleet.nodes), 1)
+    nodes = np.bincount(hosts, minlength=len(jobs))
+
+    work, _ = codes((each.plan, each.parts) for each in variants.all)
+    twins = offered.take((offered.pool == pool[offered.job]) & (offered.gpus == standing.kept_gpus[offered.job]))
+    twins = twins.take(work[twins.variant] == work[variant[twins.job]])
+    exact = twins.variant == variant[twins.job]
+    twins = twins.take(exact | (np.bincount(twins.job, exact, len(jobs)) == 0)[twins.job])
+    rate = max_by(twins.job, twins.rate * (twins.max_nodes >= nodes[twins.job]), len(jobs))[intact]
+    rate = np.where(rate > 0, rate, -max_by(twins.job, -twins.rate, len(jobs))[intact])
+    rows = Candidates(
+        job=intact,
+        pool=pool[intact],
+        gpus=standing.kept_gpus[intact],
+        rate=np.where(rate > 0, rate, floats([assignment.steps_per_second or 1 for assignment in assignments])),
+        stall=np.zeros(len(intact)),
+        current=np.ones(len(intact), dtype=bool),
+        max_nodes=ints(nodes[intact]),
+        variant=variant[intact],
+    )
+    return rows.take((rate > 0) | standing.pinned[intact])

@@ -1,0 +1,139 @@
+"""The candidates of one snapshot, with all that later steps need to know about them."""
+
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+
+from rota_scheduler.arrays import Bools, Floats, Ints, bools, floats, ints, max_by
+from rota_scheduler.candidates.current import current_rows
+from rota_scheduler.candidates.listing import gpuless_rows, listed_rows, modelled_rows, undominated
+from rota_scheduler.candidates.mixed import Mixer
+from rota_scheduler.candidates.table import MIXED_POOL, Candidates
+from rota_scheduler.candidates.variants import Parts, Variants
+from rota_scheduler.fleet import Fleet
+from rota_scheduler.needs import Needs
+from rota_scheduler.performance.plans import modelled_speed
+from rota_scheduler.performance.speeds import Speeds
+from rota_scheduler.snapshot import Job, Snapshot, Stalls
+from rota_scheduler.standing import Standing
+from rota_scheduler.terms import MIXED
+
+UNKNOWN_STALLS = Stalls()
+
+
+class Menu:
+    """Jobs are sorted by name, so that their order in the snapshot changes nothing."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.settings = snapshot.settings
+        self.jobs = jobs = sorted(snapshot.jobs, key=lambda job: job.name)
+        self.fleet = fleet = Fleet(snapshot)
+        self.standing = standing = Standing(jobs, fleet, self.settings)
+        self.needs = needs = Needs(jobs, fleet)
+        self.variants = variants = Variants(jobs, needs)
+        self._speeds = Speeds(jobs, fleet)
+        self.mixer = Mixer(jobs, fleet, self._speeds, variants)
+        self.speed_known = self._speeds.known | bools([job.model is not None for job in jobs])
+        self.restart = floats(
+            [_either((job.stalls or UNKNOWN_STALLS).restart, self.settings.restart_seconds) for job in jobs]
+        )
+        self.anchored = (standing.kept_gpus > 0) & (standing.opportunistic | bools([job.live_resize for job in jobs]))
+        """It grows or shrinks around the nodes that it has."""
+
+        offered = listed_rows(jobs, needs, self._speeds)
+        for more in (modelled_rows(jobs, needs, variants), gpuless_rows(jobs), *self._current_mixes()):
+            offered = offered.join(more) if len(more) else offered
+        self._promised = self._promised_rates(offered)
+        offered = offered.take(offered.rate >= self._promised[offered.job])
+        current = current_rows(jobs, fleet, standing, variants, offered)
+        offered = offered.take(~(standing.pinned & ~standing.resumable)[offered.job])
+        self._set(
+            current.join(self._with_stalls(undominated(offered, variants.need(offered) == needs.of_job[offered.job])))
+        )
+
+    def extended(self, more: Candidates) -> "Menu":
+        menu = copy(self)
+        menu._set(self.rows.join(self._with_stalls(more.take(more.rate >= self._promised[more.job]))))
+        return menu
+
+    def rows_of(self, job: int) -> Ints:
+        return np.arange(self.first_row[job], self.first_row[job + 1])
+
+    def parts(self, row: int) -> Parts:
+        """The GPUs of a candidate, by pool."""
+        pool = int(self.rows.pool[row])
+        return (
+            self.variants.all[self.rows.variant[row]].parts
+            if pool == MIXED_POOL
+            else ((pool, int(self.rows.gpus[row])),)
+        )
+
+    def gpus_by_pool(self, rows: Ints) -> Ints:
+        """The same for many rows, as a matrix. Row -1 stands for no candidate."""
+        gpus = np.zeros((len(rows), len(self.fleet.pools)), dtype=np.int64)
+        real = np.flatnonzero(rows >= 0)
+        mixed = self.rows.pool[rows[real]] == MIXED_POOL
+        gpus[real[~mixed], self.rows.pool[rows[real[~mixed]]]] = self.rows.gpus[rows[real[~mixed]]]
+        for at in real[mixed].tolist():
+            for pool, count in self.parts(rows[at]):
+                gpus[at, pool] = count
+        return gpus
+
+    def _set(self, rows: Candidates) -> None:
+        self.rows = rows
+        self.need = self.variants.need(rows)
+        self.first_row = np.searchsorted(rows.job, np.arange(len(self.jobs) + 1))
+        self.current_row = np.full(len(self.jobs), -1)
+        self.current_row[rows.job[rows.current]] = np.flatnonzero(rows.current)
+
+    def _current_mixes(self) -> list[Candidates]:
+        mixes = []
+        for job in self.mixer.willing:
+            current = self.jobs[job].current
+            if current and current.gpu_type == MIXED and self.standing.intact[job]:
+                on_nodes = np.zeros_like(self.fleet.gpus)
+                np.add.at(on_nodes, *map(ints, zip(*self.standing.spots(job), strict=True)))
+                mixes.append(self.mixer.again(job, self.fleet.by_pool(on_nodes)))
+        return mixes
+
+    def _promised_rates(self, offered: Candidates) -> Floats:
+        """For a Guaranteed job, the speed of what it asked for, or the best that this cluster gives if that is less."""
+        promised = np.zeros(len(self.jobs))
+        for at in np.flatnonzero(self.standing.guaranteed).tolist():
+            promised[at] = self._requested_rate(at, self.jobs[at])
+        return np.minimum(promised, max_by(offered.job, offered.rate, len(self.jobs))) * (1 - 1e-9)
+
+    def _requested_rate(self, at: int, job: Job) -> float:
+        asked, fleet = job.requested, self.fleet
+        names = [asked.gpu_type] if asked else job.gpu_types[:1] or fleet.pool_names
+        pools = ints(pool for name in names for pool in fleet.pools_named(name))
+        gpus, plan = (asked.gpus, asked.plan) if asked else (max(job.gpus.min, 1), None)
+        if job.model:
+            rates = floats(modelled_speed(job, fleet.pools[p], gpus, plan, fleet.node_gpus[p]) for p in pools.tolist())
+        else:
+            rates = self._speeds.rates(np.full_like(pools, at), pools, np.full_like(pools, gpus))
+        return float(min(rates[rates > 0], default=0))
+
+    def _with_stalls(self, rows: Candidates) -> Candidates:
+        """A restart for every change, but that a job which stays on its GPU type may have cheaper ways to resize."""
+        stall = self.restart[rows.job]
+        resizing = [at for at, job in enumerate(self.jobs) if job.stalls and job.current]
+        if resizing:
+            grow, shrink, pool = self.restart.copy(), self.restart.copy(), np.full(len(self.jobs), MIXED_POOL - 1)
+            had = np.zeros(len(self.jobs))
+            for at in resizing:
+                stalls, current = self.jobs[at].stalls, self.jobs[at].current
+                assert stalls and current
+                grow[at], shrink[at] = _either(stalls.grow, grow[at]), _either(stalls.shrink, shrink[at])
+                pool[at], had[at] = self.fleet.pool_index.get(current.gpu_type, MIXED_POOL), current.gpus
+            kept = self.standing.kept_gpus[rows.job]
+            resizes: Bools = (
+                (rows.pool == pool[rows.job]) & (kept > 0) & ((rows.gpus != kept) | (had[rows.job] != kept))
+            )
+            stall = np.where(resizes, np.where(rows.gpus > kept, grow[rows.job], shrink[rows.job]), stall)
+        return replace(rows, stall=stall)
+
+
+def _either(given: float | None, default: float) -> float:
+    return default if given is None else given

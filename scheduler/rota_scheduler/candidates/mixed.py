@@ -1,0 +1,84 @@
+"""Candidates that span GPU types, so that what is left over in several pools can serve one job."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from rota_scheduler.arrays import Floats, Ints, floats, ints
+from rota_scheduler.candidates.listing import fresh_rows
+from rota_scheduler.candidates.sizes import allowed_pools, sizes
+from rota_scheduler.candidates.table import MIXED_POOL, Candidates
+from rota_scheduler.candidates.variants import Parts, Variants
+from rota_scheduler.fleet import Fleet
+from rota_scheduler.performance.plans import modelled_speed
+from rota_scheduler.performance.speeds import Speeds
+from rota_scheduler.snapshot import Job
+
+BALANCE_EFFICIENCY = 0.95
+"""Batches come in whole samples, and are balanced on estimates."""
+MAX_JOBS = 16
+"""Leftovers are few, so only this many jobs are offered them in one plan."""
+
+
+class Mixer:
+    """With its batch balanced, each GPU adds its type's share: speed = sum over types of gpus_t * speed_t(n) / n."""
+
+    def __init__(self, jobs: Sequence[Job], fleet: Fleet, speeds: Speeds, variants: Variants) -> None:
+        self._jobs, self._fleet, self._speeds, self._variants = jobs, fleet, speeds, variants
+        self.willing = [at for at, job in enumerate(jobs) if job.mixed_types and _can_span(job)]
+
+    def again(self, job: int, by_pool: Ints) -> Candidates:
+        """The split that a job has now, if it is still allowed."""
+        return self._rows([(job, by_pool)] if by_pool.sum() in sizes(self._jobs[job].gpus) else [])
+
+    def from_leftovers(self, leftover: Ints, chosen: Ints) -> Candidates:
+        """Each size that a job's own GPUs and the leftovers reach together. `chosen` is by willing job and pool."""
+        neediest = np.argsort(chosen.sum(axis=1), kind="stable")[:MAX_JOBS].tolist()
+        return self._rows([split for at in neediest for split in self._splits(self.willing[at], chosen[at], leftover)])
+
+    def _splits(self, job: int, own: Ints, leftover: Ints) -> Iterator[tuple[int, Ints]]:
+        gpus = self._jobs[job].gpus
+        unit = gpus.min // (self._jobs[job].workers or gpus.min) if gpus.per_worker is None else gpus.per_worker
+        within_reach = (own + leftover) // unit * unit
+        for size in sizes(gpus):
+            if own.sum() < size <= within_reach.sum():
+                speed = self._speeds_at(job, size)
+                order = np.argsort(-speed, kind="stable")
+                taken = np.diff(np.minimum(np.cumsum((within_reach * (speed > 0))[order]), size), prepend=0)
+                if taken.sum() == size and np.count_nonzero(taken) > 1:
+                    yield job, taken[np.argsort(order)]
+
+    def _speeds_at(self, at: int, size: int) -> Floats:
+        """By pool, as if each had that many GPUs; 0 where the job can't run."""
+        job, fleet = self._jobs[at], self._fleet
+        failed = {pool for named in job.out_of_memory for pool in fleet.pools_named(named.gpu_type)}
+        pools = ints(
+            pool
+            for pool in allowed_pools(job, fleet)
+            if pool not in failed and (job.gpu_memory_mib or 0) <= (fleet.pools[pool].memory_mib or np.inf)
+        )
+        speed = np.zeros(len(fleet.pools))
+        if job.model:
+            speed[pools] = [modelled_speed(job, fleet.pools[p], size, None, fleet.node_gpus[p]) for p in pools.tolist()]
+        else:
+            speed[pools] = self._speeds.rates(np.full_like(pools, at), pools, np.full_like(pools, size))
+        return speed
+
+    def _rows(self, splits: list[tuple[int, Ints]]) -> Candidates:
+        job, gpus = ints(at for at, _ in splits), ints(split.sum() for _, split in splits)
+        speeds = [self._speeds_at(at, int(split.sum())) for at, split in splits]
+        pairs = list(zip(speeds, (split for _, split in splits), strict=True))
+        rate = floats(speed @ split * speed[split > 0].all() for speed, split in pairs) * BALANCE_EFFICIENCY / gpus
+        variant = ints(self._variants.index(at, None, None, _parts(split)) for at, split in splits)
+        rows = fresh_rows(job, np.full_like(job, MIXED_POOL), gpus, rate, gpus, variant)
+        return rows.take(np.flatnonzero(rate > 0)[np.argsort(job[rate > 0], kind="stable")])
+
+
+def _parts(by_pool: Ints) -> Parts:
+    return tuple((pool, gpus) for pool, gpus in enumerate(by_pool.tolist()) if gpus)
+
+
+def _can_span(job: Job) -> bool:
+    """Each type's part is placed by itself, so rules between workers could not be kept."""
+    tied = job.constraints and (job.constraints.together or job.constraints.apart)
+    return job.resumable and job.gpus.min > 0 and not tied

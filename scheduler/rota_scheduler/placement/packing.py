@@ -1,0 +1,111 @@
+"""One round of placement: jobs that stay, then the others from the hardest to fit, then Opportunistic ones."""
+
+import numpy as np
+
+from rota_scheduler.arrays import Bools, Ints
+from rota_scheduler.placement.eviction import displace
+from rota_scheduler.placement.layout import Layout
+from rota_scheduler.valuation import Appraisal
+
+MAX_DISPLACEMENTS = 24
+
+
+class Packing:
+    """`base` holds the jobs that can't be moved. `chosen` has a row, or -1, for each of the others."""
+
+    def __init__(self, base: Layout, chosen: Ints, allowed: Bools, appraisal: Appraisal) -> None:
+        self._menu, self._allowed, self._appraisal = base.menu, allowed, appraisal
+        self._values = appraisal.values
+        self._movable = base.row < 0
+        self._chosen = chosen
+        self._displacements = 0
+        self.layout = base.copy()
+        self.failed: list[int] = []
+        """The rows that found no room."""
+        self.intruders: list[int] = []
+        """The jobs that others were moved for."""
+        self.displaced: list[int] = []
+
+        menu, fillers = self._menu, self._menu.standing.opportunistic
+        stays = (chosen >= 0) & (chosen == menu.current_row)
+        self.layout.keep(stays & ~fillers)
+        self._place_all(chosen[(chosen >= 0) & ~stays & ~fillers])
+        if fillers.any():
+            pushed_off = [row for row in chosen[stays & fillers].tolist() if not self.layout.place(row)]
+            self.failed += [row for row in pushed_off if not self._resettle(self.layout, row)]
+            self._place_all(chosen[(chosen >= 0) & ~stays & fillers])
+
+    def _place_all(self, rows: Ints) -> None:
+        menu, table = self._menu, self._menu.rows
+        job, need = table.job[rows], menu.need[rows]
+        freedom = np.array([site.eligible.sum() for site in menu.needs.sites])
+        site = np.array([each.site.index for each in menu.needs.all], dtype=np.int64)
+        rigid = np.array([each.worker_gpus or 0 for each in menu.needs.all], dtype=np.int64)[need]
+        width = np.maximum(
+            rigid, table.gpus[rows] // table.max_nodes[rows] * (table.max_nodes[rows] < table.gpus[rows])
+        )
+        growth = np.where(menu.anchored[job], np.sign(table.gpus[rows] - menu.standing.kept_gpus[job]), 2)
+        order = np.lexsort((-self._values[rows], -table.gpus[rows], -width, freedom[site[need]], growth))
+        for row in rows[order].tolist():
+            if not self.layout.place(row) and not self._make_room(row):
+                self.failed.append(row)
+
+    def _make_room(self, row: int) -> bool:
+        """Move jobs that would have stayed, if that loses less than the candidate gains over the job's next best."""
+        menu, values = self._menu, self._values
+        job = int(menu.rows.job[row])
+        self._displacements += 1
+        if self._displacements > MAX_DISPLACEMENTS:
+            return False
+        ranks = self._ranks(job)
+        at_stake = np.append(values, 0)[menu.current_row]
+        loss = np.where(ranks == 0, at_stake, values[row] * np.where(ranks < 0, 0.01, 1))
+        movable = self._movable & (menu.standing.opportunistic >= menu.standing.opportunistic[job])
+        found = displace(self.layout, row, movable, loss)
+        if found is None:
+            return False
+        trial, evicted = found
+        fallback = max((values[other] for other in self._lesser(row, True) if self.layout.find(other)), default=0.0)
+        gain = values[row] - fallback
+        for other in sorted(evicted, key=lambda other: -menu.standing.kept_gpus[other]):
+            current = menu.current_row[other]
+            moved = self._resettle(trial, current)
+            whole = moved and menu.rows.gpus[trial.row[other]] == menu.rows.gpus[current]
+            if (ranks[other] > 0 and (fallback or not whole)) or (menu.standing.guaranteed[other] and not moved):
+                return False
+            gain -= (ranks[other] == 0) * (values[current] - moved * values[trial.row[other]])
+        if gain <= 0:
+            return False
+        self.layout = trial
+        self.intruders.append(job)
+        self.displaced += evicted
+        return True
+
+    def _ranks(self, job: int) -> Ints:
+        """For every job: -1 if it gives way to this one, 0 if their values decide, 1 if it may only be moved whole."""
+        menu, appraisal = self._menu, self._appraisal
+        leaf = appraisal.leaf[job]
+        priority = np.array([other.priority for other in menu.jobs])
+        ranks = np.where(appraisal.leaf == leaf, np.sign(priority - priority[job]), 1)
+        if leaf >= 0 and len(appraisal.members) > 1:
+            use = appraisal.by_leaf(np.where(self._movable, self._chosen, self.layout.row))
+            borrows = (use > appraisal.entitled.fair)[:, [pool for pool, _ in menu.parts(self._chosen[job])]].any(
+                axis=1
+            )
+            if not borrows[leaf]:
+                ranks[borrows[appraisal.leaf]] = -1
+        return ranks
+
+    def _lesser(self, row: int, or_current: bool) -> list[int]:
+        """The job's other candidates that need no more of any pool, best first."""
+        table = self._menu.rows
+        others = self._menu.rows_of(table.job[row])
+        within = (
+            (table.pool[others] == table.pool[row]) & (table.gpus[others] <= table.gpus[row]) & ~table.current[others]
+        )
+        within &= (table.pool[others] >= 0) | (table.variant[others] == table.variant[row])
+        others = others[(within | table.current[others] & or_current) & self._allowed[others] & (others != row)]
+        return list(others[np.argsort(-self._values[others], kind="stable")].tolist())
+
+    def _resettle(self, layout: Layout, row: int) -> bool:
+        return any(layout.place(other) for other in self._lesser(row, False))

@@ -1,0 +1,22 @@
+"""How much work each job has left, as far as the policies should believe."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rota_scheduler.arrays import Bools, Floats, floats, max_by
+from rota_scheduler.candidates.table import Candidates
+from rota_scheduler.snapshot import Job
+
+PRIOR_SECONDS = 1800.0
+
+
+def remaining_steps(jobs: Sequence[Job], candidates: Candidates, speed_known: Bools) -> Floats:
+    """A job of unknown size or speed, or one that has outlived its size, is taken to need as much again as it has had.
+
+    That is counted in GPU-seconds, which rota measures itself, so claiming less than the truth gains a job little.
+    """
+    claimed = floats([job.steps_remaining or 0 for job in jobs]) * speed_known
+    service = floats([job.gpu_seconds + PRIOR_SECONDS * max(job.gpus.min, 1) for job in jobs])
+    steps_per_gpu_second = max_by(candidates.job, candidates.rate / np.maximum(candidates.gpus, 1), len(jobs), 1.0)
+    return np.where(claimed > 0, claimed, service * steps_per_gpu_second)

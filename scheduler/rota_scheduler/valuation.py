@@ -1,0 +1,152 @@
+"""Step 3, queue by queue: what each is entitled to, and the value that its policy puts on each of its candidates."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from rota_scheduler.arrays import Floats, Ints, ints, ranges
+from rota_scheduler.candidates.menu import Menu
+from rota_scheduler.policies import POLICIES, opportunistic
+from rota_scheduler.policies.interface import Policy, Problem, Team, Valuation
+from rota_scheduler.policies.work import remaining_steps
+from rota_scheduler.queues.entitlement import Entitlement, divide
+from rota_scheduler.queues.tree import NO_QUEUE, Branch, Tree
+from rota_scheduler.snapshot import PolicyName, Snapshot
+
+USAGE_CORRECTION = 16.0
+"""The most by which counted GPU time changes a team's weight, where speeds that jobs claim divide GPUs."""
+
+
+class Appraisal:
+    """Values compare only within a queue, or among Opportunistic jobs."""
+
+    def __init__(self, snapshot: Snapshot, menu: Menu, tree: Tree, override: Policy | None = None) -> None:
+        self._menu, self._tree = menu, tree
+        self.work = remaining_steps(menu.jobs, menu.rows, menu.speed_known)
+        self.values: Floats = np.zeros(len(menu.rows))
+        self.shares: dict[str, dict[str, float]] = {}
+        self.deficits: dict[str, dict[str, float]] = {}
+        self.replan_seconds: list[float] = []
+
+        runnable = (np.diff(menu.first_row) > 0) & (tree.leaf != NO_QUEUE)
+        self.leaf: Ints = np.where(runnable & ~menu.standing.opportunistic, tree.leaf, NO_QUEUE)
+        """The leaf whose quota a job counts against."""
+        by_leaf = np.argsort(self.leaf, kind="stable")
+        self.members: list[Ints] = np.split(by_leaf, np.searchsorted(self.leaf[by_leaf], np.arange(len(tree.leaves))))[
+            1:
+        ]
+        self.fillers = np.flatnonzero(runnable & menu.standing.opportunistic)
+        self.capacity = menu.fleet.by_pool(menu.standing.capacity) * 1.0
+
+        demand, largest = self._demand()
+        jointly = override is None and _shares_across_queues(tree)
+        if jointly:
+            demand = np.minimum(demand, np.maximum(self._value_jointly(), self._own_guarantees()))
+        self.entitled = Entitlement(*self._divide(demand), largest)
+        if not jointly:
+            for leaf, branch in enumerate(tree.leaves):
+                capacity = np.maximum(self.entitled.fair[leaf], np.minimum(largest[leaf], self.capacity))
+                self._value(override or POLICIES[branch.policy], self.members[leaf], capacity)
+        if len(self.fillers):
+            spell = opportunistic.idle_spell_seconds(snapshot)
+            self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
+
+    def by_leaf(self, rows: Ints) -> Floats:
+        """The GPUs of one row a job, or -1, by leaf and pool."""
+        counted = np.flatnonzero((rows >= 0) & (self.leaf >= 0))
+        total = np.zeros((len(self._tree.leaves), len(self.capacity)))
+        np.add.at(total, self.leaf[counted], self._menu.gpus_by_pool(rows[counted]))
+        return total
+
+    def _demand(self) -> tuple[Floats, Floats]:
+        """By leaf and pool: the GPUs of its jobs at their largest, and of its largest job at its smallest."""
+        rows, shape = self._menu.rows, (len(self._tree.leaves), len(self.capacity))
+        if shape[0] == 1 and not self._tree.root.children:
+            return self.capacity[None, :], np.zeros(shape)
+        counted = (self.leaf[rows.job] >= 0) & (rows.pool >= 0)
+        cell, gpus = (rows.job * shape[1] + rows.pool)[counted], rows.gpus[counted]
+        most, least = np.zeros(len(self.leaf) * shape[1]), np.full(len(self.leaf) * shape[1], np.inf)
+        np.maximum.at(most, cell, gpus * 1.0)
+        np.minimum.at(least, cell, gpus * 1.0)
+        most, least = (each.reshape(len(self.leaf), shape[1]) for each in (most, np.where(most > 0, least, 0)))
+        demand = np.array([most[jobs].sum(axis=0) for jobs in self.members]).reshape(shape)
+        return demand, np.array([least[jobs].max(axis=0, initial=0) for jobs in self.members]).reshape(shape)
+
+    def _divide(self, demand: Floats) -> tuple[Floats, Floats]:
+        menu = self._menu
+        unstoppable = self.by_leaf(np.where(menu.standing.resumable, -1, menu.current_row))
+        return divide(self._tree, self.capacity, np.maximum(demand, unstoppable), unstoppable)
+
+    def _own_guarantees(self) -> Floats:
+        return np.array([np.max([branch.guarantee for branch in leaf.path()], axis=0) for leaf in self._tree.leaves])
+
+    def _value(self, policy: Policy, jobs: Ints, capacity: Floats, teams: Iterable[Team] = ()) -> Valuation | None:
+        if not len(jobs):
+            return None
+        menu = self._menu
+        counts = menu.first_row[jobs + 1] - menu.first_row[jobs]
+        everyone = len(jobs) == len(menu.jobs)
+        rows = slice(None) if everyone else ranges(menu.first_row[jobs], counts)
+        valuation = policy(
+            Problem(
+                jobs=[menu.jobs[at] for at in jobs.tolist()],
+                candidates=menu.rows
+                if isinstance(rows, slice)
+                else replace(menu.rows.take(rows), job=np.repeat(np.arange(len(jobs)), counts)),
+                pools=menu.fleet.pools,
+                capacity=capacity,
+                restart=menu.restart[jobs],
+                work=self.work[jobs],
+                settings=menu.settings,
+                teams=list(teams),
+            )
+        )
+        self.values[rows] = valuation.values
+        self.shares |= valuation.shares
+        self.deficits |= valuation.deficits
+        self.replan_seconds += [] if valuation.replan_seconds is None else [valuation.replan_seconds]
+        return valuation
+
+    def _value_jointly(self) -> Floats:
+        """Hierarchical max-min fairness, which trades GPU types between queues. Returns what is due to each leaf."""
+        jobs = np.flatnonzero(self.leaf >= 0)
+        valuation = self._value(POLICIES[PolicyName.MAX_MIN_FAIRNESS], jobs, self.capacity, self._teams(jobs))
+        due = np.zeros((len(self._tree.leaves), len(self.capacity)))
+        if valuation and valuation.gpus is not None:
+            np.add.at(due, self.leaf[jobs], valuation.gpus)
+        return np.ceil(due - 1e-6)
+
+    def _teams(self, jobs: Ints) -> list[Team]:
+        tree = self._tree
+        recent = np.array([leaf.recent_gpu_seconds for leaf in tree.leaves])
+        busy = [branch for branch in tree.branches[1:] if any(len(self.members[leaf]) for leaf in branch.leaves)]
+        index = {branch: at for at, branch in enumerate(busy)}
+        weight: dict[Branch, float] = {}
+        for parent in (tree.root, *busy):
+            siblings = [child for child in parent.children if child in index]
+            weights = np.array([child.weight for child in siblings])
+            used = np.array([recent[child.leaves].sum() for child in siblings])
+            settling = self._menu.settings.round_seconds * self.capacity.sum() + 1
+            fair = weights / max(weights.sum(), 1e-9)
+            behind = fair * (used.sum() + settling) / (used + fair * settling)
+            corrected = weights * np.clip(behind**4, 1 / USAGE_CORRECTION, USAGE_CORRECTION)
+            weight |= zip(siblings, corrected.tolist(), strict=True)
+        return [
+            Team(
+                weight[branch],
+                index.get(branch.parent) if branch.parent else None,
+                branch.policy is PolicyName.FIFO and not branch.children,
+                ints([]) if branch.children else np.searchsorted(jobs, self.members[branch.leaves[0]]),
+            )
+            for branch in busy
+        ]
+
+
+def _shares_across_queues(tree: Tree) -> bool:
+    fair = PolicyName.MAX_MIN_FAIRNESS
+    return (
+        len(tree.leaves) > 1
+        and tree.root.policy is fair
+        and all(leaf.policy in (fair, PolicyName.FIFO) for leaf in tree.leaves)
+    )
