@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rota_cli.commands import plan, sandbox
+from rota_cli.commands import plan, sandbox, simulate
 from rota_cli.errors import UserError
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.callback()(lambda: None)
 
 app.command()(plan.plan)
+app.command()(simulate.simulate)
 app.add_typer(sandbox.app, name="sandbox")
 
 

@@ -22,7 +22,7 @@ _COLUMNS = {
     "stepSeconds": ("step_s",),
     "nodes": (),
     "placement": (),
-    "plan": ("plan_raw",),
+    "plan": (),
     "cpusPerGpu": ("cpu_threads",),
 }
 _SHAPE_COLUMNS = {
@@ -39,6 +39,9 @@ _SPREAD = "_unconsolidated"
 class Measurement(Throughput, frozen=True):
     placement: tuple[int, ...] = ()
     """GPUs on each node, ascending, where the table says."""
+
+    def plain(self) -> Throughput:
+        return Throughput(self.gpu_type, self.gpus, self.steps_per_second, self.nodes, self.plan, self.cpus_per_gpu)
 
 
 SpeedTable = dict[str, tuple[Measurement, ...]]
@@ -124,7 +127,8 @@ def _from_json(path: Path, text: str) -> Iterator[tuple[str, Measurement]]:
 
 def _from_sheet(path: Path, text: str, gpu_types: Sequence[str]) -> Iterator[tuple[str, Measurement]]:
     # Rubick's table has a family of plans under `plan` and the plan itself under `plan_raw`.
-    columns = {**_COLUMNS, "family": ("plan",)} if "planraw" in folded(text[:4096]) else _COLUMNS
+    two_names = "planraw" in folded(text[:4096])
+    columns = {**_COLUMNS, "plan": ("plan_raw",), "family": ("plan",)} if two_names else _COLUMNS
     rows = headed_rows(path, text, columns, ["model", "gpus"])
     if rows is None:
         raise InvalidInput(f"{path}: no header line with the columns model, gpuType, gpus, stepsPerSecond")

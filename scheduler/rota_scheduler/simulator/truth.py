@@ -15,8 +15,10 @@ from rota_scheduler.terms import Assignment
 class Curves:
     """One model's measurements, by configuration."""
 
-    def __init__(self, name: str, rows: Sequence[Measurement], node_gpus: dict[str, int]) -> None:
+    def __init__(self, name: str, rows: Sequence[Measurement], node_gpus: dict[str, int], timed: bool = False) -> None:
         self.name = name
+        self.timed = timed
+        """It stands for jobs that gave a duration instead of a model."""
         self.node_gpus = node_gpus
         self.rows: dict[Configuration, list[Measurement]] = defaultdict(list)
         for row in sorted(rows, key=lambda row: (self.nodes(row), [-gpus for gpus in row.placement])):
@@ -84,4 +86,4 @@ class Truth:
 
     def _one_step_a_second(self, gpus: int) -> Curves:
         rows = [Measurement(gpu_type, gpus, 1.0, nodes=gpus) for gpu_type in self.node_gpus]
-        return Curves(f"timed-{gpus}", rows, self.node_gpus)
+        return Curves(f"timed-{gpus}", rows, self.node_gpus, timed=True)

@@ -1,0 +1,144 @@
+"""The simulated cluster: its nodes, when they come and go, its queues and its prices."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rota_scheduler.gpu_names import resolve
+from rota_scheduler.simulator.errors import InvalidInput
+from rota_scheduler.simulator.sheets import Row, read_sheet
+from rota_scheduler.snapshot import GpuType, Node, PolicyName, Queue
+
+MAX_NODES = 50_000
+_TYPE = r"(\w[\w.-]{0,62})"
+_QUEUE_COLUMNS = {"name": ("queue",), "parent": (), "weight": (), "guarantee": (), "limit": (), "policy": ()}
+
+
+@dataclass(frozen=True, slots=True)
+class NodeChange:
+    at_seconds: float
+    added: tuple[Node, ...] = ()
+    removed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    nodes: tuple[Node, ...]
+    changes: tuple[NodeChange, ...] = ()
+    """In order of time."""
+    queues: tuple[Queue, ...] = ()
+    gpu_types: tuple[GpuType, ...] = ()
+
+    @classmethod
+    def of(cls, nodes: str, added: Sequence[str] = (), removed: Sequence[str] = ()) -> "Cluster":
+        """From texts like `v100=2x8,k80=1x4`; those of changes begin with an hour, like `1.5:v100=1x8`."""
+        counts: Counter[str] = Counter()
+        first = tuple(_new_nodes(nodes, counts))
+        present, changes = list(first), []
+        timed = [(*_timed(text), False) for text in added] + [(*_timed(text), True) for text in removed]
+        for seconds, text, leaves in sorted(timed, key=lambda change: (change[0], change[2])):
+            if leaves:
+                changes.append(NodeChange(seconds, removed=tuple(_take_nodes(text, present))))
+            else:
+                changes.append(NodeChange(seconds, added=tuple(_new_nodes(text, counts))))
+                present += changes[-1].added
+        return cls(first, tuple(changes))
+
+    @property
+    def all_nodes(self) -> list[Node]:
+        """Those that it has at any time."""
+        return [*self.nodes, *(node for change in self.changes for node in change.added)]
+
+    def capacities(self) -> list[tuple[float, Counter[str]]]:
+        """The GPUs of each type from second 0, and from each change on."""
+        present: dict[str, Node] = {}
+        gpus: Counter[str] = Counter()
+        steps = []
+        for change in (NodeChange(0, self.nodes), *self.changes):
+            for node in map(present.pop, change.removed):
+                gpus[node.gpu_type] -= node.gpus
+            for node in change.added:
+                present[node.name] = node
+                gpus[node.gpu_type] += node.gpus
+            steps.append((change.at_seconds, gpus.copy()))
+        return steps
+
+
+def parse_pools(text: str) -> list[tuple[str, int, int]]:
+    """`A100=2x8,V100=4x4` as (GPU type, nodes, GPUs on each)."""
+    pools = []
+    for part in text.split(","):
+        found = re.fullmatch(_TYPE + r" *= *([1-9]\d{0,4}) *[xX] *([1-9]\d{0,3})", part.strip())
+        if found is None:
+            raise InvalidInput(f"{part.strip()[:80]!r} is not TYPE=NODESxGPUS, like A100=2x8 for two nodes of 8 GPUs")
+        pools.append((found[1], int(found[2]), int(found[3])))
+    if sum(count for _, count, _ in pools) > MAX_NODES:
+        raise InvalidInput(f"more than {MAX_NODES:,} nodes")
+    return pools
+
+
+def parse_prices(text: str, cluster: Cluster) -> tuple[GpuType, ...]:
+    """`v100=2.48,k80=0.45`, for a GPU and an hour."""
+    found = [re.fullmatch(_TYPE + r" *= *(\d{1,9}(?:\.\d+)?)", part.strip()) for part in text.split(",")]
+    if not all(found):
+        raise InvalidInput(f"{text[:80]!r} is not a list of TYPE=PRICE, like v100=2.48,k80=0.45")
+    types = sorted({node.gpu_type for node in cluster.all_nodes})
+    prices = {name: float(price[2]) for price in found if price for name in resolve(price[1], types)}
+    if missing := [name for name in types if name not in prices]:
+        raise InvalidInput(f"no price is given for {', '.join(missing)}")
+    return tuple(GpuType(name, price_per_hour=price) for name, price in prices.items())
+
+
+def read_queues(path: Path) -> tuple[Queue, ...]:
+    rows = read_sheet(path, _QUEUE_COLUMNS, ["name"])
+    names = Counter(row.text("name") for row in rows)
+    for row in rows:
+        if names[row.text("name")] > 1:
+            raise row.error("name", f"two queues are named {row.text('name')[:80]!r}")
+        if row.has("parent") and row.text("parent") not in names:
+            raise row.error("parent", f"no queue is named {row.text('parent')[:80]!r}")
+    return tuple(
+        Queue(
+            name=row.text("name"),
+            parent=row.text("parent", "") or None,
+            weight=row.number("weight", 1.0, least=1e-3, most=1e6),
+            guarantee=_quota(row, "guarantee"),
+            limit=_quota(row, "limit"),
+            policy=row.choice("policy", PolicyName),
+        )
+        for row in rows
+    )
+
+
+def _quota(row: Row, column: str) -> dict[str, int]:
+    found = [re.fullmatch(_TYPE + r"=(\d{1,5})", part) for part in re.findall(r"[^\s,;]+", row.text(column, ""))]
+    if not all(found):
+        raise row.error(column, f"{row.text(column)[:80]!r} is not a list of TYPE=GPUS, like v100=8 k80=16")
+    return {part[1]: int(part[2]) for part in found if part}
+
+
+def _timed(text: str) -> tuple[float, str]:
+    found = re.fullmatch(r" *(\d{1,7}(?:\.\d+)?) *h? *:(.*)", text)
+    if found is None:
+        raise InvalidInput(f"{text[:80]!r} is not HOUR:TYPE=NODESxGPUS, like 1.5:A100=2x8")
+    return float(found[1]) * 3600, found[2]
+
+
+def _new_nodes(text: str, counts: Counter[str]) -> Iterator[Node]:
+    for gpu_type, count, gpus in parse_pools(text):
+        for _ in range(count):
+            yield Node(f"{gpu_type}-{counts[gpu_type]}", gpu_type, gpus)
+            counts[gpu_type] += 1
+
+
+def _take_nodes(text: str, present: list[Node]) -> Iterator[str]:
+    """The newest go first."""
+    for gpu_type, count, gpus in parse_pools(text):
+        alike = [node for node in present if (node.gpu_type.casefold(), node.gpus) == (gpu_type.casefold(), gpus)]
+        if len(alike) < count:
+            raise InvalidInput(f"can't remove {gpu_type}={count}x{gpus}: the cluster then has {len(alike)} such nodes")
+        for node in alike[-count:]:
+            present.remove(node)
+            yield node.name
