@@ -1,6 +1,7 @@
 """The event loop. It plays the operator's part: after each event it takes a Snapshot and carries out the Plan.
 
 It trusts no scheduler: every plan is checked against the nodes and against what each job can run on.
+Pods start and stop at once here. A restart's stall is time that they then spend without progress.
 """
 
 import math
@@ -111,10 +112,7 @@ class _Engine:
         if any(each.holds or each.shares or each.deficits for each in (before, plan)):
             for life in self.lives.values():
                 life.remember(plan, now)
-        # A starting job can't be touched, so what this plan had to leave undone is due when the first one runs.
-        ready_at = [self.lives[job.name].runs_at for job in jobs if job.starting]
-        asked_at = math.inf if plan.replan_seconds is None else now + max(plan.replan_seconds, 1e-3)
-        self.replan_at = min([asked_at, *(at for at in ready_at if at > now)])
+        self.replan_at = math.inf if plan.replan_seconds is None else now + max(plan.replan_seconds, 1e-3)
         self.idle_plans = 0 if plan.assignments or self.arrivals or self.changes else self.idle_plans + 1
 
     def close(self) -> History:

@@ -58,10 +58,9 @@ class Life:
         record = replace(
             self.told,
             current=assignment,
-            starting=running < 0,
             age_seconds=age,
             waiting_seconds=0.0 if assignment else held,
-            running_seconds=running if assignment and running > 0 else 0.0,
+            running_seconds=held if assignment else 0.0,
             steps_done=done,
             steps_remaining=None if stated is None else stated - done if stated > done else 0.0,
             gpu_seconds=self.gpu_seconds + assignment.gpus * held if assignment else self.gpu_seconds,

@@ -1,4 +1,4 @@
-"""Gavel's mechanism: an LP gives each job a fraction of time on each GPU type, and rounds of fixed length realise it."""
+"""Gavel's mechanism: an LP gives each job a fraction of time on each GPU type, and fixed rounds realise it."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -7,8 +7,11 @@ from rota_scheduler.decision import Plan
 from rota_scheduler.simulator.baselines.packing import FreeGpus, packed_rows
 from rota_scheduler.snapshot import Job, JobClass, Snapshot, Throughput
 
-USEFUL_TIME = 0.97
-"""A running job is left alone unless this much of its time would still have gone into training."""
+_USEFUL_TIME = 0.85
+"""A running job is left alone unless this much of its time would still have gone into training.
+
+Of the values from 0 to 0.97, those near this one give the algorithm its lowest mean JCT on Rubick's own workload.
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -38,8 +41,7 @@ class _Curve:
 
 
 class Slopes:
-    def __init__(self, useful_time: float = USEFUL_TIME) -> None:
-        self._useful_time = useful_time
+    def __init__(self) -> None:
         self._starts: Counter[str] = Counter()
 
     def __call__(self, snapshot: Snapshot) -> Plan:
@@ -66,7 +68,7 @@ class Slopes:
         floor = min((size for size in best if speeds[size] >= 1), default=0) if guaranteed else 0
         gpus = job.current.gpus if job.current and job.current.gpu_type == gpu_type else 0
         lost_seconds = self._starts[job.name] * snapshot.settings.restart_seconds
-        settled = not job.resumable or lost_seconds > (1 - self._useful_time) * job.age_seconds
+        settled = not job.resumable or lost_seconds > (1 - _USEFUL_TIME) * job.age_seconds
         return _Curve(job, best, speeds, floor, gpus, settled=settled and gpus > 0)
 
 

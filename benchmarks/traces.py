@@ -1,0 +1,222 @@
+"""Replays public traces under rota's default policy and under the baselines. Every figure is simulated."""
+
+import json
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from benchmarks import harness
+from rota_scheduler.simulator.briefing import Knowledge, Speeds
+from rota_scheduler.simulator.cluster import Cluster
+from rota_scheduler.simulator.contenders import replay
+from rota_scheduler.simulator.engine import History, Scenario
+from rota_scheduler.simulator.results import HOUR, summarise
+from rota_scheduler.simulator.speed_tables import read_models, read_speeds
+from rota_scheduler.simulator.traces import TraceJob, job_name, read_trace, window
+from rota_scheduler.snapshot import GpuRange, Job, JobClass, Settings
+
+Row = dict[str, Any]
+
+ROTA = "completion-time"
+DAY = 24 * HOUR
+RESTART_SECONDS = 78
+GAVEL_NODES = "v100=1x8,p100=2x8,k80=3x8"
+GAVEL_TRACES = {
+    "max_min_fairness": GAVEL_NODES,
+    "minimize_makespan": GAVEL_NODES,
+    "multi_200jobs_1.0perh_seed0": "v100=1x12,p100=1x12,k80=1x12",
+    "multi_500jobs_2.6perh_seed0": "v100=4x8,p100=4x8,k80=4x8",
+    "ed69ec": GAVEL_NODES,
+}
+GAVEL_POLICIES = {
+    "max_min_fairness_perf": "gavel",
+    "finish_time_fairness_perf": "gavel-finish-time",
+    "min_total_duration_perf": "gavel-makespan",
+}
+PHILLY_WEEK = 42 * DAY
+"""Where the week with the most jobs begins."""
+
+
+def run(scenario: Scenario, name: str) -> tuple[Row, History]:
+    started = time.process_time()
+    history = replay(scenario, name)
+    assert not history.unfinished, history.unfinished
+    return {**msgspec.to_builtins(summarise(history)), "cpuSeconds": time.process_time() - started}, history
+
+
+def mean_jct(scenario: Scenario, name: str) -> float:
+    return float(run(scenario, name)[0]["meanJctHours"])
+
+
+def pick(figures: Row, *keys: str) -> Row:
+    return {key: figures[key] for key in keys}
+
+
+def gavel_scenario(data: Path, trace: str, nodes: str) -> Scenario:
+    speeds = read_speeds(data / "gavel/simulation_throughputs.json", ["v100", "p100", "k80"])
+    return Scenario(read_trace(data / f"gavel/traces/{trace}.trace"), speeds, Cluster.of(nodes))
+
+
+def fidelity(data: Path) -> Iterator[Row]:
+    """Gavel's own runs used its one-node speeds throughout, so each pool is one node here."""
+    for published in json.loads((data / "gavel/reference_runs.json").read_text())["runs"]:
+        if published["policy"] in GAVEL_POLICIES and published["min_allocation_reset_s"]:
+            trace, name = Path(published["trace"]).stem, GAVEL_POLICIES[published["policy"]]
+            nodes = ",".join(f"{gpu_type}=1x{gpus}" for gpu_type, gpus in published["cluster"].items())
+            figures, _ = run(gavel_scenario(data, trace, nodes), name)
+            yield {
+                "trace": trace,
+                "policy": name,
+                "meanJctHours": figures["meanJctHours"],
+                "gavelsOwn": published["avg_jct_s"] / HOUR,
+                "jctError": figures["meanJctHours"] * HOUR / published["avg_jct_s"] - 1,
+                "makespanError": figures["makespanHours"] * HOUR / published["makespan_s"] - 1,
+            }
+
+
+def completion_times(data: Path) -> Iterator[Row]:
+    """Mean JCT in hours, with free restarts."""
+    for trace, nodes in GAVEL_TRACES.items():
+        fixed = gavel_scenario(data, trace, nodes)
+        blind = {name: mean_jct(fixed, name) for name in ("backfill", "gavel")}
+        for elastic in (False, True):
+            scenario = replace(fixed, knowledge=Knowledge(elastic))
+            figures, _ = run(scenario, ROTA)
+            yield {
+                "trace": trace,
+                "elastic": elastic,
+                "rota": figures["meanJctHours"],
+                "rotaSizesUnknown": mean_jct(replace(fixed, knowledge=Knowledge(elastic, sizes_known=False)), ROTA),
+                "sia": mean_jct(scenario, "sia"),
+                **blind,
+                **pick(figures, "makespanHours", "cpuSeconds"),
+            }
+
+
+def restarts(data: Path) -> Iterator[Row]:
+    for trace in list(GAVEL_TRACES)[:2]:
+        for elastic in (False, True):
+            free = replace(gavel_scenario(data, trace, GAVEL_NODES), knowledge=Knowledge(elastic))
+            costly = replace(free, settings=Settings(restart_seconds=RESTART_SECONDS))
+            figures, _ = run(costly, ROTA)
+            yield {
+                "trace": trace,
+                "elastic": elastic,
+                "rise": figures["meanJctHours"] / mean_jct(free, ROTA) - 1,
+                **pick(figures, "meanJctHours", "restartsPerJob", "mostRestarts", "worstFairnessRatio"),
+                "sizesWrong2x": mean_jct(replace(costly, knowledge=Knowledge(elastic, size_error=2)), ROTA),
+            }
+
+
+def makespans(data: Path) -> Iterator[Row]:
+    scenario = gavel_scenario(data, "minimize_makespan", GAVEL_NODES)
+    for name in ("makespan", "gavel-makespan"):
+        yield {"policy": name, **pick(run(scenario, name)[0], "makespanHours", "cpuSeconds")}
+
+
+def starvation_case(seed: int, sizes_known: bool) -> Scenario:
+    """An 8-GPU job of an hour, job 0, comes an hour into two days of ten-minute jobs that load 8 GPUs to 0.9."""
+    draw, arrivals = random.Random(seed), [0.0]
+    while arrivals[-1] < 2 * DAY:
+        arrivals.append(arrivals[-1] + draw.expovariate(0.9 * 8 / 600))
+    shapes = [(HOUR, HOUR, 8), *((arrival, 600, 1) for arrival in arrivals)]
+    jobs = [
+        TraceJob(row, arrival, None, seconds, Job(job_name(row), GpuRange(gpus), resumable=True))
+        for row, (arrival, seconds, gpus) in enumerate(shapes)
+    ]
+    return Scenario(jobs, {}, Cluster.of("gpu=1x8"), Knowledge(sizes_known=sizes_known), Settings(restart_seconds=30))
+
+
+def starvation(_: Path) -> Iterator[Row]:
+    for seed in range(3):
+        for name, known in ((ROTA, True), (ROTA, False), ("sia", False)):
+            figures, history = run(starvation_case(seed, known), name)
+            yield {
+                "seed": seed,
+                "policy": name,
+                "sizesKnown": known,
+                "largeJobHours": history.finished_at[0] / HOUR - 1,
+                **pick(figures, "meanJctHours", "cpuSeconds"),
+            }
+
+
+def rubick_scenario(data: Path, workload: str) -> Scenario:
+    return Scenario(
+        jobs=read_trace(data / f"rubick/workloads/workload-{workload}.csv"),
+        speeds=read_speeds(data / "rubick/measured.csv", ["a800"]),
+        cluster=Cluster.of("a800=8x8"),
+        knowledge=Knowledge(elastic=True, speeds=Speeds.FEW, shapes=read_models(data / "rubick/models.csv")),
+        settings=Settings(restart_seconds=RESTART_SECONDS),
+    )
+
+
+def plans(data: Path) -> Iterator[Row]:
+    learning = rubick_scenario(data, "base")
+    told = replace(learning, knowledge=Knowledge(elastic=True))
+    unsized = replace(learning, knowledge=replace(learning.knowledge, sizes_known=False))
+    for name, label, scenario in (
+        (ROTA, "few speeds", learning),
+        (ROTA, "all speeds", told),
+        (ROTA, "few speeds, no sizes", unsized),
+        ("sia", "few speeds", learning),
+        ("sia", "all speeds", told),
+        ("rubick", "all speeds", told),
+        ("backfill", "all speeds", told),
+    ):
+        keys = ("meanJctHours", "p99JctHours", "makespanHours", "restartsPerJob", "cpuSeconds")
+        yield {"policy": name, "knows": label, **pick(run(scenario, name)[0], *keys)}
+
+
+def guarantees(data: Path) -> Iterator[Row]:
+    """The true speed of every stretch in which a Guaranteed job trained, over the true speed of what it asked for."""
+    scenario = rubick_scenario(data, "mt")
+    for name in (ROTA, "rubick"):
+        figures, history = run(scenario, name)
+        guaranteed = [job for job in scenario.jobs if job.spec.job_class is JobClass.GUARANTEED]
+        promised = {job.row: max(history.truth.requested_speeds(job).values()) for job in guaranteed}
+        ratios = [s.steps_per_second / promised[s.row] for s in history.segments if s.row in promised and s.steps]
+        yield {
+            "policy": name,
+            "stretches": len(ratios),
+            "belowPromise": sum(ratio < 1 - 1e-9 for ratio in ratios),
+            "worstRatio": min(ratios),
+            **pick(figures, "meanJctHours", "p99JctHours"),
+        }
+
+
+def tenants(data: Path) -> Iterator[Row]:
+    """Philly's busiest week, a queue for each tenant."""
+    jobs = window(read_trace(data / "philly/philly.csv"), PHILLY_WEEK, 7 * DAY)
+    scenario = Scenario(jobs, {}, Cluster.of("gpu=64x8"), settings=Settings(restart_seconds=30))
+    for name in (ROTA, "backfill"):
+        keys = ("jobs", "meanJctHours", "p99JctHours", "restartsPerJob", "cpuSeconds")
+        yield {"policy": name, **pick(run(scenario, name)[0], *keys)}
+
+
+PARTS = {
+    "fidelity": fidelity,
+    "completionTimes": completion_times,
+    "restarts": restarts,
+    "makespans": makespans,
+    "starvation": starvation,
+    "plans": plans,
+    "guarantees": guarantees,
+    "tenants": tenants,
+}
+
+
+def measure(data: Path) -> dict[str, list[Row]]:
+    results = {}
+    for title, part in PARTS.items():
+        results[title] = list(part(data))
+        harness.table(title, results[title])
+    return results
+
+
+if __name__ == "__main__":
+    harness.run(measure, __doc__)
