@@ -28,7 +28,7 @@ def render(title: str, setting: str, histories: Histories) -> str:
     fairness.add_vline(x=1, line_dash="dot", line_color="#888")
     last_hour = max((segment.end for history in histories.values() for segment in history.segments), default=1) / HOUR
     template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
-    return jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template).render(
         title=title,
         setting=setting,
         script=get_plotlyjs(),

@@ -59,7 +59,7 @@ def read_speeds(path: Path, gpu_types: Sequence[str]) -> SpeedTable:
         if len(matching) != 1:
             raise InvalidInput(f"{path}: {gpu_type!r} must name one of its GPU types: {', '.join(listed)}")
         names[matching[0]].append(gpu_type)
-    table = defaultdict(list)
+    table: dict[str, list[Measurement]] = defaultdict(list)
     for model, row in found:
         table[model] += [msgspec.structs.replace(row, gpu_type=name) for name in names[row.gpu_type]]
     return {model: tuple(rows) for model, rows in table.items()}

@@ -55,7 +55,7 @@ class FreeGpus:
         return placed
 
     def _repack(self, wanted: list[tuple[Job, Throughput]]) -> dict[str, Assignment]:
-        placed = {}
+        placed: dict[str, Assignment] = {}
         for size in dict.fromkeys(row.gpus for _, row in wanted):
             alike = [(job, row) for job, row in wanted if row.gpus == size]
             placed |= {job.name: job.current for job, row in alike if job.current and self._keep(job.current, row)}
