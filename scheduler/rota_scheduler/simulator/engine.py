@@ -9,7 +9,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from rota_scheduler.decision import Plan
+from rota_scheduler.queues.usage import accrue
 from rota_scheduler.simulator.briefing import Briefing, Knowledge
 from rota_scheduler.simulator.cluster import Cluster
 from rota_scheduler.simulator.errors import BrokenPlan
@@ -17,7 +20,7 @@ from rota_scheduler.simulator.life import Life, Segment
 from rota_scheduler.simulator.speed_tables import SpeedTable
 from rota_scheduler.simulator.traces import TraceJob
 from rota_scheduler.simulator.truth import Truth
-from rota_scheduler.snapshot import PolicyName, Queue, Settings, Snapshot
+from rota_scheduler.snapshot import Job, JobClass, PolicyName, Queue, Settings, Snapshot
 from rota_scheduler.terms import Assignment
 
 Scheduler = Callable[[Snapshot], Plan]
@@ -69,6 +72,7 @@ class _Engine:
         self.node_list = scenario.cluster.nodes
         self.used: Counter[str] = Counter()
         self.queues = _queues(scenario)
+        self.queue_gpus: Counter[str | None] = Counter()
         self.lives: dict[str, Life] = {}
         self.now = self.planned_at = 0.0
         self.replan_at = math.inf
@@ -89,6 +93,7 @@ class _Engine:
         if next_at >= self.scenario.until_seconds:
             self.now = self.now if math.isinf(self.scenario.until_seconds) else self.scenario.until_seconds
             return False
+        self._count_queue_time(next_at - self.now)
         self.now = next_at
         self._wake_jobs()
         self._change_nodes()
@@ -121,6 +126,12 @@ class _Engine:
             self._stop(life)
         self.history.segments.sort(key=lambda segment: (segment.start, segment.row))
         return self.history
+
+    def _count_queue_time(self, seconds: float) -> None:
+        self.queues = tuple(
+            replace(queue, recent_gpu_seconds=accrue(queue.recent_gpu_seconds, self.queue_gpus[queue.name], seconds))
+            for queue in self.queues
+        )
 
     def _wake_jobs(self) -> None:
         instant = self.now + _SAME_INSTANT_SECONDS
@@ -162,14 +173,18 @@ class _Engine:
         stall = life.stall_before(assignment, self.scenario.settings.restart_seconds)
         self._stop(life)
         life.start(assignment, rate, stall, self.now)
-        for worker in assignment.workers:
-            self.used[worker.node] += worker.gpus
+        self._count(life.told, assignment, 1)
 
     def _stop(self, life: Life) -> None:
         if life.assignment is not None:
-            for worker in life.assignment.workers:
-                self.used[worker.node] -= worker.gpus
+            self._count(life.told, life.assignment, -1)
             self.history.segments.append(life.stop(self.now))
+
+    def _count(self, job: Job, assignment: Assignment, sign: int) -> None:
+        for worker in assignment.workers:
+            self.used[worker.node] += sign * worker.gpus
+        if job.job_class is not JobClass.OPPORTUNISTIC:
+            self.queue_gpus[job.queue] += sign * assignment.gpus
 
 
 def _queues(scenario: Scenario) -> tuple[Queue, ...]:

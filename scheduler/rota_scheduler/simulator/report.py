@@ -28,17 +28,21 @@ def render(title: str, setting: str, histories: Histories) -> str:
     fairness.add_vline(x=1, line_dash="dot", line_color="#888")
     last_hour = max((segment.end for history in histories.values() for segment in history.segments), default=1) / HOUR
     template = files(__package__).joinpath("report.html.j2").read_text(encoding="utf-8")
-    return jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(template).render(
-        title=title,
-        setting=setting,
-        script=get_plotlyjs(),
-        rows=table({name: summarise(history) for name, history in histories.items()}),
-        times=_html(times),
-        fairness=_html(fairness),
-        use=_html(_use(histories, last_hour)),
-        timelines={name: _html(_timeline(history, last_hour)) for name, history in histories.items()},
-        timeline_jobs=MAX_TIMELINE_JOBS,
-        jobs=max(len(history.scenario.jobs) for history in histories.values()),
+    return (
+        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        .from_string(template)
+        .render(
+            title=title,
+            setting=setting,
+            script=get_plotlyjs(),
+            rows=table({name: summarise(history) for name, history in histories.items()}),
+            times=_html(times),
+            fairness=_html(fairness),
+            use=_html(_use(histories, last_hour)),
+            timelines={name: _html(_timeline(history, last_hour)) for name, history in histories.items()},
+            timeline_jobs=MAX_TIMELINE_JOBS,
+            jobs=max(len(history.scenario.jobs) for history in histories.values()),
+        )
     )
 
 
