@@ -678,6 +678,11 @@ spec:
                 format: date-time
                 type: string
                 description: When they all ran.
+              finishedWorkers:
+                description: The ranks that have exited 0 undisturbed.
+                items:
+                  type: integer
+                type: array
               startTime:
                 format: date-time
                 type: string
@@ -790,6 +795,10 @@ spec:
                 format: date-time
                 type: string
                 description: When that pause ends.
+              refusal:
+                maxLength: 2048
+                type: string
+                description: What the API server said when it last refused a worker.
               avoidedNodes:
                 additionalProperties:
                   format: date-time
@@ -969,6 +978,11 @@ spec:
                 description: Since when.
               gpuSeconds:
                 description: GPU time of the attempts that have ended.
+                maximum: 1000000000000000
+                minimum: 0
+                type: number
+              estimatedSteps:
+                description: Their work at the expected speed, which stands in for `progress` if the job reports none.
                 maximum: 1000000000000000
                 minimum: 0
                 type: number

@@ -25,6 +25,20 @@ config:
   sharingCompute: tie-break
   # A gang that is not running by then is removed whole.
   startTimeoutSeconds: 900
+  # How long kube-scheduler may refuse a worker before its gang is placed elsewhere.
+  unschedulableSeconds: 30
+  # How long past its grace period a worker may stay before rota plans around it.
+  stuckSeconds: 60
+  # The pause after a job's first failure. It doubles with each further one, up to 6 minutes.
+  backoffSeconds: 5
+  # The longest time between plans, between readings of a job's progress, and between writes of that to its status.
+  resyncSeconds: 30
+  progressSeconds: 10
+  statusSeconds: 30
+  # The first of these labels that a node has names its topology domain, inside which gangs are kept if possible.
+  topologyLabels: [nvidia.com/gpu.clique, topology.kubernetes.io/zone]
+  # Refuse resumable jobs whose checkpointDir would vanish with the pod.
+  requireCheckpointVolume: true
   # Stop, move and resize nothing. New jobs still start on free GPUs.
   freeze: false
   # Report what rota would do, and create or delete no pods.

@@ -23,7 +23,9 @@ from rota_cli.sandbox.processes import Component, base_environment
 from rota_cli.sandbox.programs import KUBERNETES_VERSION
 
 NAMESPACE = "rota-system"
-_VALUES = ("operator.replicas=1", "scheduler.replicas=1", "scheduler.leaderElection=false")
+_VALUES: tuple[str, ...] = ("operator.replicas=1", "scheduler.replicas=1", "scheduler.leaderElection=false")
+# All pods share this machine's disk, and people watch a sandbox more closely than a cluster.
+_VALUES += ("config.requireCheckpointVolume=false", "config.progressSeconds=1", "config.statusSeconds=2")
 
 
 def render(programs: Path, values: Sequence[str]) -> list[Object]:

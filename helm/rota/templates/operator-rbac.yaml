@@ -24,7 +24,9 @@ rules:
   # For blockOwnerDeletion on a job's pods. rota sets no finalizers.
   - {apiGroups: [rota.dev], resources: [trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [rota.dev], resources: [throughputprofiles], verbs: [create, update, patch]}
-  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+  # So that nothing is stopped for a gang that its namespace's quota would refuse.
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, create, delete]}

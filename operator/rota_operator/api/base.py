@@ -63,6 +63,7 @@ class Metadata(Model):
     name: str
     namespace: str | None = None
     uid: str | None = None
+    resource_version: str | None = None
     generation: int | None = None
     creation_timestamp: Time | None = None
 

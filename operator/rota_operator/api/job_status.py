@@ -138,6 +138,8 @@ class TrainingJobStatus(Model):
     """When its pods had all been made."""
     running_since: Time | None = None
     """When they all ran."""
+    finished_workers: tuple[int, ...] = ()
+    """The ranks that have exited 0 undisturbed."""
     start_time: Time | None = None
     """When the job first had pods, since it was last suspended."""
     completion_time: Time | None = None
@@ -151,6 +153,8 @@ class TrainingJobStatus(Model):
     """Failures and refusals in a row. Each doubles the pause before the next attempt."""
     retry_at: Time | None = None
     """When that pause ends."""
+    refusal: Message | None = None
+    """What the API server said when it last refused a worker."""
     avoided_nodes: dict[str, Time] = Field(default_factory=dict)
     """Nodes where a worker could not start, and until when they are avoided."""
     added_resources: dict[str, Amount] = Field(default_factory=dict)
@@ -168,6 +172,8 @@ class TrainingJobStatus(Model):
     """Since when."""
     gpu_seconds: Amount = 0.0
     """GPU time of the attempts that have ended."""
+    estimated_steps: Amount = 0.0
+    """Their work at the expected speed, which stands in for `progress` if the job reports none."""
     turn: Turn | None = None
     """The job's standing under a time-sharing policy."""
     progress: Progress | None = None
@@ -180,3 +186,7 @@ class TrainingJobStatus(Model):
     @property
     def finished(self) -> bool:
         return self.completion_time is not None
+
+    def ended_since(self, earlier: "TrainingJobStatus") -> list[Attempt]:
+        known = earlier.history[-1].attempt if earlier.history else 0
+        return [attempt for attempt in self.history if attempt.attempt > known]

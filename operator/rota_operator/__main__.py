@@ -1,0 +1,93 @@
+"""`python -m rota_operator`: kopf owns the process and watches rota's resources; its handlers only feed the view.
+
+They are `on.event` handlers, since kopf's other kinds write annotations or finalizers on every object.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+from contextlib import AsyncExitStack
+from typing import Any
+
+import kopf
+import uvloop
+from kubernetes.aio import client, config
+
+from rota_operator.api.base import Resource
+from rota_operator.api.names import GROUP, VERSION
+from rota_operator.api.resources import GPUType, Queue, ThroughputProfile, TrainingJob
+from rota_operator.clock import wall_clock
+from rota_operator.control import Control
+from rota_operator.health import Health
+from rota_operator.kube import paths
+from rota_operator.kube.client import WATCH_SECONDS, Kube
+from rota_operator.kube.mirror import Mirror
+from rota_operator.progress.report import ReportReader
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+from rota_scheduler import logs
+from rota_scheduler.extender.client import ExtenderClient
+
+WATCHED_BY_KOPF: tuple[type[Resource], ...] = (TrainingJob, Queue, GPUType, ThroughputProfile)
+
+
+def _handlers(view: View) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+
+    async def feed(*, event: Any, param: Any = None, **_: Any) -> None:
+        param.apply(event["type"], event["object"])
+
+    for kind in WATCHED_BY_KOPF:
+        store = view.stores[paths.custom(kind)]
+        kopf.on.event(GROUP, VERSION, kind.plural, id=kind.plural, param=store, registry=registry)(feed)
+    return registry
+
+
+def _kopf_settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.watching.server_timeout = WATCH_SECONDS
+    settings.watching.client_timeout = WATCH_SECONDS * 1.25
+    settings.queueing.idle_timeout = 0.5
+    return settings
+
+
+async def _serve(settings: Settings) -> None:
+    if "KUBECONFIG" in os.environ:
+        await config.load_kube_config()
+    else:
+        config.load_incluster_config()
+    view = View(settings)
+    health = Health(view, settings)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        api_client = await enter(client.ApiClient())
+        kube = await enter(Kube(api_client))
+        planner = await enter(ExtenderClient(settings.extender_url, api_client, settings.system_namespace))
+        control = Control(kube, view, planner, await enter(ReportReader()), settings, wall_clock)
+        await enter(health.served())
+        tasks = await enter(asyncio.TaskGroup())
+        audited = {paths.custom(kind) for kind in WATCHED_BY_KOPF}
+        running = [tasks.create_task(control.run(health))]
+        for path, store in view.stores.items():
+            mirror = Mirror(kube, path, store)
+            running.append(tasks.create_task(mirror.audit() if path in audited else mirror.follow()))
+        await kopf.operator(registry=_handlers(view), settings=_kopf_settings(), standalone=True, clusterwide=True)
+        for task in running:
+            task.cancel()
+
+
+def main() -> None:
+    settings = Settings()
+    logs.configure(settings.log_level)
+    logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    # The view is many small objects without cycles. By default the collector would walk it again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    uvloop.run(_serve(settings))
+
+
+if __name__ == "__main__":
+    main()

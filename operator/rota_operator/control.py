@@ -1,0 +1,86 @@
+"""The loops that act on the cluster. Only the leader runs them; cancelling `run` stops every write."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+
+from rota_operator import metrics
+from rota_operator.clock import Clock, since
+from rota_operator.cycle import Cycle, Planner
+from rota_operator.health import Health
+from rota_operator.kube.client import Api, ApiError
+from rota_operator.progress.tracking import ReadReport, Tracker
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+from rota_scheduler.extender.client import ExtenderError
+
+TICK_SECONDS = 0.2
+LONGEST_REST_SECONDS = 0.4
+
+log = logging.getLogger(__name__)
+
+
+class Control:
+    def __init__(
+        self, api: Api, view: View, planner: Planner, read: ReadReport, settings: Settings, clock: Clock
+    ) -> None:
+        self._view, self._clock = view, clock
+        self.cycle = cycle = Cycle(api, view, planner, settings, clock)
+        self.chores: tuple[Callable[[datetime], Awaitable[None]], ...] = (
+            Tracker(view, cycle.profiles, read, settings, clock).poll,
+            lambda _: cycle.profiles.save(api),
+            lambda now: cycle.queue_usage.save(api, now),
+            self._inform,
+        )
+        """Each does a bounded piece of work at every tick."""
+
+    async def run(self, health: Health) -> None:
+        metrics.set_leader(True)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._cycle(health))
+                for chore in self.chores:
+                    tasks.create_task(self._repeat(chore))
+        finally:
+            self.cycle.writer.cancel()
+            metrics.set_leader(False)
+
+    async def _cycle(self, health: Health) -> None:
+        view = self._view
+        while True:
+            view.woken.clear()
+            if not view.fresh:
+                await view.woken.wait()
+                continue
+            began = time.monotonic()
+            with health.cycle_running():
+                await self._once(health)
+            # Events that come meanwhile are taken together, so a busy cluster can't keep the planner at full load.
+            await asyncio.sleep(min(2 * (time.monotonic() - began), LONGEST_REST_SECONDS))
+            with suppress(TimeoutError):
+                seconds = since(self._clock(), self.cycle.next_run_at())
+                await asyncio.wait_for(view.woken.wait(), seconds + 0.001)
+
+    async def _once(self, health: Health) -> None:
+        try:
+            if await self.cycle.run():
+                metrics.record_cycle(True)
+                health.planned()
+        except Exception as error:
+            metrics.record_cycle(False)
+            log.error("No plan was made", extra={"error": str(error)}, exc_info=not isinstance(error, ExtenderError))
+
+    async def _repeat(self, chore: Callable[[datetime], Awaitable[None]]) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                if self._view.fresh:
+                    await chore(self._clock())
+            except Exception as error:
+                log.warning("A chore failed", extra={"error": str(error)}, exc_info=not isinstance(error, ApiError))
+
+    async def _inform(self, now: datetime) -> None:
+        self.cycle.writer.tick(now)

@@ -1,0 +1,68 @@
+"""/healthz, /readyz and /metrics. A process that is up but sees nothing, or decides nothing, is not healthy."""
+
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+
+LONGEST_STALE_SECONDS = 120.0
+LONGEST_CYCLE_SECONDS = 600.0
+
+
+class Health:
+    def __init__(self, view: View, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._view, self._settings, self._clock = view, settings, clock
+        self._fresh_at = clock()
+        self._cycle_began_at: float | None = None
+        self._unplanned_since: float | None = None
+
+    @contextmanager
+    def cycle_running(self) -> Iterator[None]:
+        self._cycle_began_at = self._clock()
+        self._unplanned_since = self._unplanned_since or self._cycle_began_at
+        try:
+            yield
+        finally:
+            self._cycle_began_at = None
+
+    def planned(self) -> None:
+        self._unplanned_since = None
+
+    def fatal(self) -> str | None:
+        """What a restart might cure."""
+        if self._view.fresh:
+            self._fresh_at = self._clock()
+        if self._clock() - self._fresh_at > LONGEST_STALE_SECONDS:
+            return self.unready()
+        return "a cycle hangs" if self._longer(self._cycle_began_at, LONGEST_CYCLE_SECONDS) else None
+
+    def unready(self) -> str | None:
+        if stale := [path for path, store in self._view.stores.items() if not store.fresh]:
+            return f"no fresh view of {', '.join(stale)}"
+        return "no recent plan" if self._longer(self._unplanned_since, 60 + self._settings.resync_seconds) else None
+
+    def _longer(self, began_at: float | None, seconds: float) -> bool:
+        return began_at is not None and self._clock() - began_at > seconds
+
+    @asynccontextmanager
+    async def served(self) -> AsyncIterator[None]:
+        async def answer(request: web.Request) -> web.Response:
+            if request.path == "/metrics":
+                return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+            fault = self.fatal() if request.path == "/healthz" else self.unready()
+            return web.Response(text=fault or "ok", status=503 if fault else 200)
+
+        application = web.Application()
+        application.add_routes(web.get(path, answer) for path in ("/healthz", "/readyz", "/metrics"))
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, self._settings.host, self._settings.metrics_port).start()
+            yield
+        finally:
+            await runner.cleanup()

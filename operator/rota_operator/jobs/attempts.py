@@ -1,0 +1,110 @@
+"""The changes that a job's status goes through. Pods follow from it, never the other way round."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from rota_operator.api import configuration
+from rota_operator.api.base import MAX_MESSAGE_LENGTH
+from rota_operator.api.job_status import MAX_HISTORY, MAX_LOG_LENGTH, Attempt, Ending, Phase
+from rota_operator.clock import after, since
+from rota_operator.jobs.records import to_api
+from rota_operator.view.jobs import Job
+from rota_operator.view.pods import WorkerPod
+from rota_scheduler.terms import Assignment
+
+LONGEST_PAUSE_SECONDS = 360.0
+STEADY_SECONDS = 600.0
+"""An attempt that ran this long clears the job's setbacks."""
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    ending: Ending
+    message: str
+    counted: bool = False
+    setback: bool = False
+    """The next attempt might meet the same, so it waits."""
+    pod: WorkerPod | None = None
+    log: str | None = None
+
+
+def begin(job: Job, assignment: Assignment, now: datetime) -> None:
+    job.update(
+        attempt=job.status.attempt + 1,
+        assignment=to_api(assignment, configuration.Assignment),
+        assigned_at=now,
+        retry_at=None,
+        hold=None,
+        held_since=None,
+    )
+    job.waiting = job.contested_at = None
+    job.changed = True
+
+
+def end(job: Job, verdict: Verdict, now: datetime) -> None:
+    status, assignment = job.status, job.status.assignment
+    assert assignment is not None
+    pod, ran_seconds = verdict.pod, since(status.running_since, now)
+    record = Attempt(
+        attempt=status.attempt,
+        gpu_type=assignment.gpu_type,
+        gpus=assignment.gpus,
+        plan=assignment.plan,
+        started_at=status.running_since,
+        ended_at=now,
+        reason=verdict.ending,
+        message=verdict.message[:MAX_MESSAGE_LENGTH],
+        counted=verdict.counted,
+        worker=pod.name if pod else None,
+        node=pod.node if pod else None,
+        exit_code=pod.failure.code if pod and pod.failure else None,
+        log=verdict.log[-MAX_LOG_LENGTH:] if verdict.log else None,
+    )
+    keeps_work = job.spec is not None and job.spec.resumable
+    job.update(
+        gpu_seconds=gpu_seconds(job, now),
+        estimated_steps=estimated_steps(job, now) if keeps_work else 0.0,
+        assignment=None,
+        assigned_at=None,
+        launched_at=None,
+        running_since=None,
+        finished_workers=(),
+        history=_bounded((*status.history, record)),
+        retries=status.retries + verdict.counted,
+        setbacks=0 if ran_seconds >= STEADY_SECONDS else status.setbacks,
+        waiting_since=status.waiting_since or now,
+    )
+    job.logs.clear()
+    job.changed = True
+
+
+def pause(job: Job, first_seconds: float, now: datetime) -> None:
+    setbacks = job.status.setbacks
+    seconds = min(first_seconds * 2 ** min(setbacks, 30), max(LONGEST_PAUSE_SECONDS, first_seconds))
+    job.update(setbacks=setbacks + 1, retry_at=after(now, seconds))
+
+
+def finish(job: Job, phase: Phase, reason: str, message: str, now: datetime) -> None:
+    job.update(phase=phase, reason=reason, message=message[:MAX_MESSAGE_LENGTH], completion_time=now)
+    job.update(waiting_since=None, retry_at=None, hold=None, held_since=None, turn=None, alternatives=())
+    job.changed = True
+
+
+def gpu_seconds(job: Job, now: datetime) -> float:
+    status = job.status
+    return status.gpu_seconds + (status.assignment.gpus * since(status.launched_at, now) if status.assignment else 0)
+
+
+def estimated_steps(job: Job, now: datetime) -> float:
+    status = job.status
+    speed = (status.assignment.steps_per_second if status.assignment else None) or 0.0
+    return min(status.estimated_steps + speed * since(status.running_since, now), 1e15)
+
+
+def _bounded(history: tuple[Attempt, ...]) -> tuple[Attempt, ...]:
+    """Drops the oldest attempt, unless its log is the latest there is: a run of resizes must not hide a crash."""
+    if len(history) <= MAX_HISTORY:
+        return history
+    oldest, rest = history[0], history[1:]
+    only_failure = oldest.exit_code is not None and all(attempt.exit_code is None for attempt in rest)
+    return (oldest, *rest[1:]) if only_failure else rest

@@ -1,0 +1,64 @@
+"""The variables that tell a worker who it is: torchrun's, so that a plain script works, and rota's own."""
+
+from rota_operator.api import names
+from rota_operator.api.base import Json
+from rota_operator.jobs.workload import Workload
+from rota_operator.view.jobs import Job
+from rota_scheduler.terms import Assignment, ExecutionPlan
+
+_FROM_THE_POD = {"ROTA_POD_NAME": "metadata.name", "ROTA_POD_IP": "status.podIP"}
+
+
+def environment(
+    job: Job, workload: Workload, assignment: Assignment, attempt: int, rank: int, master: str, pod: Json
+) -> list[Json]:
+    """rota's variables come first, so that the template's can refer to them as `$(NAME)`."""
+    spec, worker, nodes = workload.spec, assignment.workers[rank], len(assignment.workers)
+    values: dict[str, object] = {
+        "MASTER_ADDR": master,
+        "MASTER_PORT": names.MASTER_PORT,
+        "PET_MASTER_ADDR": master,
+        "PET_MASTER_PORT": names.MASTER_PORT,
+        "PET_NNODES": nodes,
+        "PET_NODE_RANK": rank,
+        "PET_NPROC_PER_NODE": (worker.gpus if spec.gpus else workload.unit_gpus) or 1,
+        "PET_SHUTDOWN_TIMEOUT": pod["terminationGracePeriodSeconds"],
+        "ROTA_JOB": job.name,
+        "ROTA_NAMESPACE": job.namespace,
+        "ROTA_JOB_UID": job.uid,
+        "ROTA_ATTEMPT": attempt,
+        "ROTA_NODE_RANK": rank,
+        "ROTA_NUM_NODES": nodes,
+        "ROTA_WORLD_SIZE": assignment.gpus or nodes,
+        "ROTA_GPUS": worker.gpus,
+        "ROTA_GPU_TYPE": worker.gpu_type,
+        "ROTA_PROGRESS_PORT": names.PROGRESS_PORT,
+        "ROTA_RESUMABLE": int(spec.resumable),
+        "ROTA_STEPS": spec.steps,
+        "ROTA_CHECKPOINT_DIR": spec.checkpoint_dir,
+        "ROTA_GPU_MEMORY_MIB": spec.gpu_memory_mib and round(spec.gpu_memory_mib),
+        **(_plan(assignment.plan) if assignment.plan else {}),
+    }
+    own = pod["containers"][workload.trainer].get("env") or []
+    overridable = {"PET_SHUTDOWN_TIMEOUT"} | (set() if spec.gpus else {"PET_NPROC_PER_NODE", "ROTA_WORLD_SIZE"})
+    left_to_template = overridable & {variable["name"] for variable in own}
+    variables: list[Json] = [
+        {"name": name, "value": str(value)}
+        for name, value in values.items()
+        if value is not None and name not in left_to_template
+    ]
+    variables += [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in _FROM_THE_POD.items()]
+    taken = {variable["name"] for variable in variables}
+    return variables + [variable for variable in own if variable["name"] not in taken]
+
+
+def _plan(plan: ExecutionPlan) -> dict[str, int]:
+    return {
+        "ROTA_DATA_PARALLEL": plan.data,
+        "ROTA_TENSOR_PARALLEL": plan.tensor,
+        "ROTA_PIPELINE_PARALLEL": plan.pipeline,
+        "ROTA_ACCUMULATION": plan.accumulation,
+        "ROTA_CHECKPOINTING": int(plan.checkpointing),
+        "ROTA_ZERO": plan.zero,
+        "ROTA_OFFLOAD": int(plan.offload),
+    }

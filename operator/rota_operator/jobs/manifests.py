@@ -1,0 +1,118 @@
+"""The pods and the Service of an attempt. Names derive from job, attempt and rank, so a repeated create is harmless."""
+
+import math
+
+from rota_operator.api import names
+from rota_operator.api.base import Json
+from rota_operator.jobs.environment import environment
+from rota_operator.jobs.workload import REQUIRED, SCALED, Workload, with_gpu_toleration
+from rota_operator.settings import Settings
+from rota_operator.view.jobs import Job
+from rota_operator.view.requests import amounts, own_amounts
+from rota_scheduler.snapshot import JobClass
+from rota_scheduler.terms import Assignment
+
+RESUMABLE_GRACE_SECONDS = 120
+"""Kubernetes' default of 30 is too short to save a large model."""
+_SHM = {"name": "rota-shm", "mountPath": "/dev/shm"}
+
+
+def owner_reference(job: Job) -> Json:
+    identity = {"apiVersion": names.API_VERSION, "kind": "TrainingJob", "name": job.name, "uid": job.uid}
+    return identity | {"controller": True, "blockOwnerDeletion": True}
+
+
+def service(job: Job) -> Json:
+    """Gives each worker a DNS name from the moment it has an address: they must meet before they are ready."""
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {
+            "name": job.child_name,
+            "labels": {names.JOB_LABEL: job.name},
+            "ownerReferences": [owner_reference(job)],
+        },
+        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_UID_LABEL: job.uid}},
+    }
+
+
+def worker_pod(
+    job: Job, workload: Workload, assignment: Assignment, attempt: int, rank: int, settings: Settings
+) -> Json:
+    template, worker, stem = workload.spec.template, assignment.workers[rank], job.child_name
+    name = f"{stem}-{attempt}-{rank}"
+    spec = template["spec"] | {
+        "restartPolicy": "Never",
+        "schedulerName": settings.scheduler_name,
+        "hostname": name,
+        "subdomain": stem,
+        "affinity": _pinned(template["spec"].get("affinity") or {}, worker.node),
+        "tolerations": with_gpu_toleration(template["spec"], settings.gpu_resource if worker.gpus else None),
+    }
+    spec |= {key: value for key, value in _defaults(workload, settings).items() if spec.get(key) is None}
+    trainer = dict(spec["containers"][workload.trainer])
+    master = "127.0.0.1" if workload.alone else f"{stem}-{attempt}-0.{stem}"
+    trainer["env"] = environment(job, workload, assignment, attempt, rank, master, spec)
+    trainer["resources"] = _resources(trainer, workload, assignment, worker.gpus, settings.gpu_resource)
+    trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
+    _add_shared_memory(spec, trainer)
+    spec["containers"] = [trainer if i == workload.trainer else each for i, each in enumerate(spec["containers"])]
+    own = template.get("metadata") or {}
+    labels = {names.JOB_LABEL: job.name, names.JOB_UID_LABEL: job.uid}
+    labels |= {names.ATTEMPT_LABEL: str(attempt), names.RANK_LABEL: str(rank)}
+    annotations = {names.CONTAINER_ANNOTATION: trainer["name"], **(own.get("annotations") or {})}
+    annotations |= {names.NODE_ANNOTATION: worker.node, names.GPU_TYPE_ANNOTATION: worker.gpu_type}
+    if assignment.steps_per_second:
+        annotations[names.SPEED_ANNOTATION] = f"{assignment.steps_per_second:.6g}"
+    metadata = {"name": name, "labels": (own.get("labels") or {}) | labels, "annotations": annotations}
+    metadata["ownerReferences"] = [owner_reference(job)]
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _defaults(workload: Workload, settings: Settings) -> Json:
+    spec = workload.spec
+    opportunistic = spec.job_class is JobClass.OPPORTUNISTIC
+    defaults = {
+        "terminationGracePeriodSeconds": RESUMABLE_GRACE_SECONDS if spec.resumable else 30,
+        "priorityClassName": settings.opportunistic_priority_class if opportunistic else settings.worker_priority_class,
+        "dnsPolicy": "ClusterFirstWithHostNet" if spec.template["spec"].get("hostNetwork") else None,
+    }
+    return {key: value for key, value in defaults.items() if value}
+
+
+def _pinned(affinity: Json, node: str) -> Json:
+    """Terms are alternatives, so the pin goes into each."""
+    own = affinity.get("nodeAffinity") or {}
+    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
+    terms = [term for term in (own.get(REQUIRED) or {}).get("nodeSelectorTerms") or () if term] or [{}]
+    pinned = [term | {"matchFields": [pin, *(term.get("matchFields") or ())]} for term in terms]
+    return affinity | {"nodeAffinity": own | {REQUIRED: {"nodeSelectorTerms": pinned}}}
+
+
+def _resources(trainer: Json, workload: Workload, assignment: Assignment, gpus: int, gpu: str) -> Json:
+    resources = trainer.get("resources") or {}
+    requests, limits = dict(resources.get("requests") or {}), dict(resources.get("limits") or {})
+    own_gpus = gpus if workload.spec.gpus else int(own_amounts(trainer).get(gpu, 0))
+    if own_gpus:
+        requests[gpu] = limits[gpu] = str(own_gpus)
+    resized = own_gpus != workload.unit_gpus or assignment.per_gpu
+    if own_gpus and resized and not workload.spec.template["spec"].get("resources"):
+        per_gpu, ceilings = workload.request.per_gpu | (assignment.per_gpu or {}), amounts(limits)
+        for name in per_gpu.keys() & SCALED:
+            requests[name] = _quantity(name, per_gpu[name] * own_gpus)
+            if name in ceilings:
+                limits[name] = _quantity(name, max(ceilings[name] / workload.unit_gpus, per_gpu[name]) * own_gpus)
+    return resources | {"requests": requests, "limits": limits}
+
+
+def _quantity(name: str, amount: float) -> str:
+    """Rounded down, so that workers that just fill a node on paper do fit it."""
+    return f"{math.floor(amount * 1000 + 1e-6)}m" if name == "cpu" else str(math.floor(amount + 1e-3))
+
+
+def _add_shared_memory(spec: Json, trainer: Json) -> None:
+    """A container's own /dev/shm has 64 MiB, which NCCL and DataLoader workers overflow."""
+    mounts = trainer.get("volumeMounts") or []
+    if not spec.get("hostIPC") and all(mount["mountPath"].rstrip("/") != _SHM["mountPath"] for mount in mounts):
+        trainer["volumeMounts"] = [*mounts, _SHM]
+        spec["volumes"] = [*(spec.get("volumes") or ()), {"name": _SHM["name"], "emptyDir": {"medium": "Memory"}}]

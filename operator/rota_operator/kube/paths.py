@@ -1,0 +1,16 @@
+"""Where objects live on the API server."""
+
+from rota_operator.api.base import Resource
+from rota_operator.api.names import API_VERSION
+
+
+def core(plural: str, namespace: str | None = None, *rest: str) -> str:
+    return _join("/api/v1", namespace, plural, *rest)
+
+
+def custom(resource: type[Resource], namespace: str | None = None, *rest: str) -> str:
+    return _join(f"/apis/{API_VERSION}", namespace, resource.plural, *rest)
+
+
+def _join(root: str, namespace: str | None, *parts: str) -> str:
+    return "/".join((root, *(("namespaces", namespace) if namespace else ()), *parts))

@@ -1,0 +1,150 @@
+"""Builds the planner's input from the view."""
+
+import logging
+from datetime import datetime
+from itertools import islice
+
+from msgspec.structs import replace
+from rota_scheduler.candidates.sizes import sizes
+
+from rota_operator.clock import since
+from rota_operator.jobs import attempts
+from rota_operator.jobs.records import to_planner
+from rota_operator.jobs.workload import Workload
+from rota_operator.planning.constraints import Surroundings
+from rota_operator.planning.gpu_types import GpuTypes
+from rota_operator.planning.ledger import Ledger, gpus_of
+from rota_operator.progress.profiles import Profiles
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+from rota_operator.view.jobs import Job
+from rota_operator.view.nodes import Node
+from rota_operator.view.pods import WorkerPod
+from rota_operator.view.requests import add
+from rota_scheduler import snapshot
+from rota_scheduler.terms import Assignment
+
+EXPLAINED_A_PLAN = 128
+
+log = logging.getLogger(__name__)
+
+
+def take_snapshot(
+    view: View,
+    ledger: Ledger,
+    queues: tuple[snapshot.Queue, ...],
+    profiles: Profiles,
+    settings: Settings,
+    now: datetime,
+) -> snapshot.Snapshot:
+    jobs = _jobs(view, {queue.name for queue in queues}, profiles, now)
+    hosts = {worker.node for job in jobs.values() if job.current for worker in job.current.workers}
+    nodes = [node for name, node in sorted(view.nodes.items()) if node.ready or name in hosts]
+    gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), _label_keys(jobs)
+    unexplained = (key for key in jobs if view.jobs[key].explained != view.jobs[key].milestone)
+    return snapshot.Snapshot(
+        nodes=tuple(_node(node, view, ledger, jobs, gpu_types, label_keys, settings) for node in nodes),
+        jobs=tuple(jobs.values()),
+        policy=settings.policy,
+        gpu_types=gpu_types.described,
+        queues=queues,
+        settings=settings.for_planner(),
+        explain=tuple(islice(unexplained, EXPLAINED_A_PLAN)),
+    )
+
+
+def _jobs(view: View, queues: set[str], profiles: Profiles, now: datetime) -> dict[str, snapshot.Job]:
+    """A running job that is left out runs on, and its GPUs count as taken."""
+    surroundings, jobs = Surroundings(view), {}
+    for key, job in sorted(view.jobs.items()):
+        if job.blocker or job.workload is None or _lost_a_finished_worker(job, view):
+            continue
+        try:
+            planned = _job(job, job.workload, surroundings, queues, now)
+            jobs[key] = profiles.inform(job, planned)
+        except Exception:
+            log.exception("A job is left out of the plan", extra={"job": key})
+    return jobs
+
+
+def _lost_a_finished_worker(job: Job, view: View) -> bool:
+    """The planner would move a job that is ending, only because a node that it no longer needs is gone."""
+    status = job.status
+    workers = status.assignment.workers if status.assignment else ()
+    return any(workers[rank].node not in view.nodes for rank in status.finished_workers)
+
+
+def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[str], now: datetime) -> snapshot.Job:
+    request, spec, status = workload.request, workload.spec, job.status
+    progress, turn, current = status.progress, status.turn, job.assignment
+    done = progress.steps if progress else attempts.estimated_steps(job, now)
+    total = progress.total_steps if progress and not spec.steps else spec.steps
+    added = status.added_resources
+    return replace(
+        request,
+        gpus=_within(request.gpus, job.ceiling[0]) if job.ceiling else request.gpus,
+        queue=status.queue if status.queue in queues else None,
+        deadline_seconds=(spec.deadline - now).total_seconds() if spec.deadline else None,
+        per_worker=add(dict(request.per_worker), added) if added else request.per_worker,
+        constraints=surroundings.constraints(job, workload),
+        # Past its estimate, a job that reports nothing may have any amount left.
+        steps_remaining=max(total - done, 0.0) if total and (progress or done < total) else None,
+        out_of_memory=tuple(to_planner(each, snapshot.Configuration) for each in status.out_of_memory),
+        reports_progress=progress is not None,
+        current=current,
+        starting=current is not None and status.running_since is None,
+        hold=to_planner(status.hold, Assignment) if status.hold else None,
+        hold_seconds=since(status.held_since, now),
+        age_seconds=since(job.created_at, now),
+        waiting_seconds=0.0 if current else since(status.waiting_since, now),
+        running_seconds=since(status.running_since, now),
+        steps_done=done,
+        gpu_seconds=attempts.gpu_seconds(job, now),
+        shares=turn.shares if turn else request.shares,
+        deficits=turn.deficits if turn else request.deficits,
+        deficit_seconds=since(turn.planned_at, now) if turn else 0.0,
+    )
+
+
+def _within(gpus: snapshot.GpuRange, ceiling: int) -> snapshot.GpuRange:
+    allowed = tuple(size for size in sizes(gpus) if size <= ceiling)
+    return replace(gpus, max=allowed[-1], sizes=allowed) if allowed else gpus
+
+
+def _label_keys(jobs: dict[str, snapshot.Job]) -> set[str | None]:
+    """Nodes have a hundred labels each; the planner gets those that some job asks about."""
+    keys: set[str | None] = set()
+    for job in jobs.values():
+        if limits := job.constraints:
+            keys.update(limits.node_selector, (limits.together, limits.apart))
+            keys.update(requirement.key for term in limits.node_affinity for requirement in term)
+    return keys
+
+
+def _node(
+    node: Node,
+    view: View,
+    ledger: Ledger,
+    jobs: dict[str, snapshot.Job],
+    gpu_types: GpuTypes,
+    label_keys: set[str | None],
+    settings: Settings,
+) -> snapshot.Node:
+    name, current = node.name, ledger.current.get(node.name, [])
+    unplanned: list[WorkerPod] = [pod for pod in current if pod.job_key not in jobs]
+    resources = add(dict(node.allocatable), view.foreign_use(name)[1], -1)
+    for pod in (*unplanned, *ledger.staying.get(name, ())):
+        add(resources, pod.requests, -1)
+    awaited = max(ledger.assigned[name] - gpus_of(current), 0)
+    return snapshot.Node(
+        name=name,
+        gpu_type=gpu_types.of_node.get(name, ""),
+        gpus=node.gpus,
+        used_gpus=min(ledger.taken(name) + gpus_of(unplanned), node.gpus),
+        releasing_gpus=min(max(gpus_of(ledger.leaving.get(name)) - awaited, 0), node.gpus),
+        resources={resource: amount for resource, amount in resources.items() if amount > 0},
+        labels={key: node.labels[key] for key in sorted(node.labels.keys() & label_keys)},
+        taints=node.taints,
+        domain=next((node.labels[key] for key in settings.topology_labels if key in node.labels), ""),
+        cordoned=node.cordoned or not node.ready,
+    )

@@ -1,0 +1,1 @@
+"""What running jobs report, and what rota learns from it."""

@@ -1,0 +1,97 @@
+"""Polls running jobs, and turns their reports into progress in the status and rows in the profile."""
+
+import asyncio
+import heapq
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+
+from rota_operator import metrics
+from rota_operator.api.configuration import Throughput
+from rota_operator.api.job_status import Ending, Progress
+from rota_operator.clock import Clock, after, since
+from rota_operator.progress.meter import Reading
+from rota_operator.progress.profiles import Profiles, blended
+from rota_operator.progress.report import Report
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+from rota_operator.view.jobs import Job
+from rota_scheduler.terms import MIXED
+
+ReadReport = Callable[[str], Awaitable[Report | None]]
+READS_A_TICK = 16
+READINGS_BETWEEN_UPDATES = 6
+"""Of a profile by one attempt: each update costs a write and a plan."""
+_RESTARTS = (Ending.RESIZED, Ending.MOVED, Ending.REPLANNED)
+
+
+class Tracker:
+    def __init__(self, view: View, profiles: Profiles, read: ReadReport, settings: Settings, clock: Clock) -> None:
+        self._view, self._profiles, self._read, self._settings, self._clock = view, profiles, read, settings, clock
+
+    async def poll(self, now: datetime) -> None:
+        due = (job for job in self._view.jobs.values() if job.meter.read_after <= now and job.status.running_since)
+        await asyncio.gather(*map(self._poll, heapq.nsmallest(READS_A_TICK, due, key=lambda job: job.meter.read_after)))
+
+    async def _poll(self, job: Job) -> None:
+        meter, attempt, first = job.meter, job.status.attempt, job.workers().get(0)
+        report = await self._read(first.ip) if first and first.ip and not first.ended else None
+        now = self._clock()
+        if report is None:
+            meter.misses += 1
+        elif job.status.attempt == attempt and job.status.running_since:
+            meter.take(Reading(attempt, report.steps, now), report.value("rota_steps_per_second", high=1e9))
+            job.update(progress=_progress(job, report, now))
+            self._learn(job, now)
+        # Most scripts serve nothing. They are asked less and less often, but never given up on: start-up can be long.
+        meter.read_after = after(now, self._settings.progress_seconds * min(1 + meter.misses // 6, 12))
+
+    def _learn(self, job: Job, now: datetime) -> None:
+        meter, assignment, history = job.meter, job.status.assignment, job.status.history
+        if not (meter.speed and assignment and job.workload):
+            return
+        if meter.learned_at is None:
+            self._view.wake(replan=True)
+            if assignment.steps_per_second:
+                metrics.record_prediction(assignment.steps_per_second, meter.speed)
+            if history and history[-1].reason in _RESTARTS:
+                self._learn_stall(job, "restart", meter.restart_stall(history[-1].ended_at))
+        elif since(meter.learned_at, now) < READINGS_BETWEEN_UPDATES * self._settings.progress_seconds:
+            return
+        meter.learned_at = now
+        if assignment.gpus and assignment.gpu_type != MIXED:
+            row = Throughput(
+                gpu_type=assignment.gpu_type,
+                gpus=assignment.gpus,
+                plan=assignment.plan,
+                steps_per_second=_three_digits(meter.speed),
+                nodes=len({worker.node for worker in assignment.workers}),
+                cpus_per_gpu=(job.workload.request.per_gpu | (assignment.per_gpu or {})).get("cpu"),
+            )
+            self._profiles.record_speed(job, row)
+
+    def _learn_stall(self, job: Job, kind: str, seconds: float | None) -> None:
+        if seconds is not None:
+            job.update(stalls=blended(job.status.stalls, {kind: seconds}))
+            self._profiles.record_stall(job, kind, seconds)
+            metrics.record_stall(kind, seconds)
+
+
+def _progress(job: Job, report: Report, now: datetime) -> Progress:
+    known, speed = job.status.progress, job.meter.speed
+    speed = _three_digits(speed) if speed else None
+    if known and (known.steps, known.steps_per_second) == (report.steps, speed):
+        return known
+    total = (job.spec.steps if job.spec else None) or report.value("rota_steps_total", low=1)
+    return Progress(
+        steps=report.steps,
+        total_steps=total,
+        percent=int(min(100 * report.steps / total, 100)) if total else None,
+        steps_per_second=speed,
+        seconds_left=round(min(max(total - report.steps, 0) / speed, 1e12)) if total and speed else None,
+        loss=report.value("rota_loss", low=-1e15),
+        observed_at=now,
+    )
+
+
+def _three_digits(number: float) -> float:
+    return float(f"{number:.3g}")

@@ -1,0 +1,1 @@
+"""What the operator knows of the cluster: each object trimmed to what a cycle reads."""

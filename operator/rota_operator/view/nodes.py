@@ -1,0 +1,32 @@
+"""A node, trimmed to what placement needs, so that a heartbeat changes nothing."""
+
+from msgspec import Struct
+
+from rota_operator.api.base import Json
+from rota_operator.view.requests import Amounts, amounts
+from rota_scheduler.snapshot import Taint
+from rota_scheduler.terms import MAX_GPUS
+
+
+class Node(Struct, frozen=True, gc=False):
+    name: str
+    gpus: int
+    allocatable: Amounts
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    ready: bool
+    cordoned: bool
+
+
+def read_node(raw: Json, gpu_resource: str) -> Node:
+    metadata, spec, status = raw["metadata"], raw.get("spec", {}), raw.get("status", {})
+    allocatable = amounts(status.get("allocatable"))
+    return Node(
+        name=metadata["name"],
+        gpus=min(int(allocatable.pop(gpu_resource, 0)), MAX_GPUS),
+        allocatable={name: min(amount, 1e18) for name, amount in allocatable.items() if amount > 0},
+        labels=metadata.get("labels", {}),
+        taints=tuple(Taint(taint["key"], taint.get("value", ""), taint["effect"]) for taint in spec.get("taints", ())),
+        ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ())),
+        cordoned=bool(spec.get("unschedulable") or metadata.get("deletionTimestamp")),
+    )

@@ -1,0 +1,44 @@
+"""Kubernetes Events, made from the difference between two stored statuses, so that none tells of a lost write."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from rota_operator.api.base import Json
+from rota_operator.api.job_status import Ending, Phase, TrainingJobStatus
+from rota_operator.jobs.conditions import shape
+from rota_operator.jobs.manifests import owner_reference
+from rota_operator.view.jobs import Job
+
+_ORDINARY = {Ending.RESIZED, Ending.MOVED, Ending.REPLANNED, Ending.PREEMPTED, Ending.SUSPENDED}
+_NEEDS_A_PERSON = {"InvalidSpec", "PodRefused", "WorkerStuck", "UnknownQueue", "QueueNotAllowed", "MissingVolume"}
+
+
+def happenings(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[tuple[bool, str, str]]:
+    """Each is (whether it is a warning, reason, message)."""
+    for attempt in new.ended_since(old):
+        if attempt.reason not in (Ending.COMPLETED, Ending.DEADLINE_EXCEEDED):
+            yield attempt.reason not in _ORDINARY, attempt.reason, f"attempt {attempt.attempt}: {attempt.message}"
+    if new.assignment and new.attempt != old.attempt:
+        yield False, "Admitted", f"attempt {new.attempt} gets {shape(new.assignment)}"
+    if new.finished and not old.finished:
+        yield new.phase is Phase.FAILED, new.phase, new.message
+    elif new.phase is Phase.WAITING and new.reason not in (old.reason, "Pending", "BackOff"):
+        yield new.reason in _NEEDS_A_PERSON, new.reason, new.message
+
+
+def event(job: Job, warning: bool, reason: str, message: str, now: datetime) -> Json:
+    subject = {key: value for key, value in owner_reference(job).items() if isinstance(value, str)}
+    stamp = f"{now:%Y-%m-%dT%H:%M:%SZ}"
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"generateName": f"{job.child_name}-", "namespace": job.namespace},
+        "involvedObject": subject | {"namespace": job.namespace},
+        "type": "Warning" if warning else "Normal",
+        "reason": str(reason),
+        "message": message[:1024],
+        "source": {"component": "rota"},
+        "firstTimestamp": stamp,
+        "lastTimestamp": stamp,
+        "count": 1,
+    }

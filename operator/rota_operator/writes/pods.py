@@ -1,0 +1,104 @@
+"""Creates, deletes and reads a job's pods. Each answer goes straight into the view."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from http import HTTPStatus
+from typing import TypeVar
+
+from rota_operator.api.base import Json
+from rota_operator.jobs import manifests
+from rota_operator.kube import paths
+from rota_operator.kube.client import Api, ApiError
+from rota_operator.settings import Settings
+from rota_operator.view.cluster import View
+from rota_operator.view.jobs import Job, Refusal
+from rota_operator.view.pods import WorkerPod
+from rota_operator.writes.admission import create_pod
+
+T = TypeVar("T")
+AT_ONCE = 16
+LOG_SECONDS = 5.0
+LOG_LINES = 100
+LOG_BYTES = 2**18
+
+
+class PodWriter:
+    def __init__(self, api: Api, view: View, settings: Settings) -> None:
+        self._api, self._view, self._settings = api, view, settings
+
+    async def launch(self, job: Job, ranks: list[int]) -> None:
+        workload, assignment, attempt = job.workload, job.assignment, job.status.attempt
+        if not (ranks and workload and assignment):
+            return
+
+        async def create(rank: int) -> None:
+            if job.assignment is assignment:
+                await self._create(job, manifests.worker_pod(job, workload, assignment, attempt, rank, self._settings))
+
+        try:
+            if not (workload.alone or job.has_service):
+                await self._create_service(job)
+            await _in_batches(create, ranks)
+        except ApiError as error:
+            if error.transient:
+                raise
+            job.refusal = Refusal(str(error), assignment.gpus) if job.assignment is assignment else None
+        else:
+            job.launched_attempt = attempt
+        job.changed = True
+
+    async def delete(self, pods: list[WorkerPod]) -> None:
+        await _in_batches(self._delete, pods)
+
+    async def read_logs(self, job: Job, pods: list[WorkerPod]) -> None:
+        logs = await asyncio.gather(*map(self._last_lines, pods))
+        for pod, log in zip(pods, logs, strict=True):
+            if pod.uid in job.logs:
+                job.logs[pod.uid], job.changed = log, True
+
+    async def _create(self, job: Job, pod: Json) -> None:
+        try:
+            created = await create_pod(self._api, job, pod)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT or "already exists" not in str(error):
+                raise
+            created = await self._api.call("GET", paths.core("pods", job.namespace, pod["metadata"]["name"]))
+            if all(owner["uid"] != job.uid for owner in created["metadata"].get("ownerReferences", ())):
+                raise ApiError(HTTPStatus.FORBIDDEN, f"{error}, and is not this job's") from None
+        self._view.pod_store.put(created)
+
+    async def _create_service(self, job: Job) -> None:
+        try:
+            await self._api.call("POST", paths.core("services", job.namespace), manifests.service(job))
+        except ApiError as error:
+            if "already exists" not in str(error):
+                raise
+        job.has_service = True
+
+    async def _delete(self, pod: WorkerPod) -> None:
+        path = paths.core("pods", pod.namespace, pod.name)
+        try:
+            self._view.pod_store.put(await self._api.call("DELETE", path, {"preconditions": {"uid": pod.uid}}))
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+            self._view.pod_store.drop(pod.uid)
+
+    async def _last_lines(self, pod: WorkerPod) -> str:
+        """Empty if the node does not answer. The pod's status has a shorter tail, often only the launcher's report."""
+        if pod.failure and pod.failure.container:
+            path = paths.core("pods", pod.namespace, pod.name, "log")
+            query = {"container": pod.failure.container, "tailLines": str(LOG_LINES), "limitBytes": str(LOG_BYTES)}
+            with suppress(ApiError, TimeoutError):
+                return await asyncio.wait_for(self._api.text(path, **query), LOG_SECONDS)
+        return ""
+
+
+async def _in_batches(act: Callable[[T], Awaitable[None]], items: Sequence[T]) -> None:
+    """Stops at the first batch with an error, once none of its requests is in flight."""
+    for start in range(0, len(items), AT_ONCE):
+        results = await asyncio.gather(*map(act, items[start : start + AT_ONCE]), return_exceptions=True)
+        for result in results:
+            if result is not None:
+                raise result
