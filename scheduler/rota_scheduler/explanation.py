@@ -111,7 +111,7 @@ class Explainer:
             if ((self._unstoppable[leaf] + gpus > room) & (gpus > 0)).any():
                 return (
                     Reason.QUOTA,
-                    "the GPUs it needs are guaranteed to other queues; only a Standard job that is resumable may borrow them",
+                    "the GPUs are guaranteed to other queues; only resumable Standard jobs may borrow them",
                 )
         return None
 

@@ -54,7 +54,8 @@ class Needs:
                 asked |= {"cpu", "memory"}
             self.names = sorted({name if name in known else ABSENT for name in asked})
         self.capacity: Floats = np.array(
-            [[np.inf if node is None else node.get(name, 0.0) for node in offered] for name in self.names]
+            [[np.inf if node is None else node.get(name, 0.0) for node in offered] for name in self.names],
+            dtype=float,
         ).reshape(len(self.names), len(offered))
         """By resource, then node."""
         self._column = {name: at for at, name in enumerate(self.names)}

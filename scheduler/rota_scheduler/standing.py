@@ -21,7 +21,7 @@ def in_minimum_run(job: Job, cause: Cause, settings: Settings) -> bool:
 
 
 class Standing:
-    """`job`, `node` and `gpus` have one entry for each worker that may stay where it is; the rest, one a job or node."""
+    """`job`, `node` and `gpus` have an entry for each worker that may stay; the rest, one for each job or node."""
 
     def __init__(self, jobs: Sequence[Job], fleet: Fleet, settings: Settings) -> None:
         self.resumable = bools([job.resumable for job in jobs])

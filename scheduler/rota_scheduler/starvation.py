@@ -10,7 +10,7 @@ from rota_scheduler.standing import Spot
 from rota_scheduler.valuation import Appraisal
 
 GUARDED_SHARE = 0.5
-"""A queue's starving jobs are served oldest first: one at a time, or more while they have under this much of its part."""
+"""A queue's starving jobs go oldest first: one at a time, or more while they hold under this part of its GPUs."""
 MAX_MISSES = 32
 """How many jobs for which there is no room at all are tried in one plan."""
 

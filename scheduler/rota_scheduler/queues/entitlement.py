@@ -1,4 +1,4 @@
-"""Each queue's fair part of each pool: its guarantee at least, its limit and demand at most, and otherwise by weight."""
+"""Each queue's fair part of each pool: its guarantee at least, its limit and demand at most, and else by weight."""
 
 from dataclasses import dataclass
 
