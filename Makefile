@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo demo-training test lint
 
 install: .venv/.installed
 
 demo: .venv/.base
 	$(BIN)/rota demo
+
+demo-training: install
+	$(BIN)/rota demo --training
 
 test: install
 	$(BIN)/python -m pytest

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rota_cli.commands import plan, sandbox, simulate
+from rota_cli.commands import demo, plan, sandbox, simulate
 from rota_cli.errors import UserError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.callback()(lambda: None)
 
 app.command()(plan.plan)
 app.command()(simulate.simulate)
+app.command()(demo.demo)
 app.add_typer(sandbox.app, name="sandbox")
 
 

@@ -14,16 +14,16 @@ def plan(file: Annotated[Path, typer.Argument(help="A Snapshot as JSON or YAML; 
     import msgspec
 
     from rota_cli.documents import read_documents
-    from rota_scheduler import codec
+    from rota_scheduler.codec import InvalidSnapshot, encode, read_snapshot
 
     documents = read_documents(file)
     if len(documents) != 1:
         raise UserError(f"{file} holds {len(documents)} documents", "Give one Snapshot, with `nodes` and `jobs`")
     try:
-        snapshot = codec.read_snapshot(msgspec.json.encode(documents[0]))
-    except (codec.InvalidSnapshot, TypeError, UnicodeError, RecursionError) as error:
+        snapshot = read_snapshot(msgspec.json.encode(documents[0]))
+    except (InvalidSnapshot, TypeError, UnicodeError, RecursionError) as error:
         raise UserError(f"{file} is not a valid Snapshot: {error}") from None
 
-    from rota_scheduler import planner
+    from rota_scheduler.planner import plan as decide
 
-    sys.stdout.buffer.write(msgspec.json.format(codec.encode(planner.plan(snapshot))) + b"\n")
+    sys.stdout.buffer.write(msgspec.json.format(encode(decide(snapshot))) + b"\n")

@@ -10,6 +10,8 @@ from rota_cli.errors import UserError
 from rota_cli.sandbox.api import Object
 from rota_cli.sandbox.programs import KUBERNETES_VERSION
 from rota_operator.api.names import GPU_RESOURCE
+from rota_scheduler.simulator.cluster import parse_pools
+from rota_scheduler.simulator.errors import InvalidInput
 
 DRIVER = "gpu.nvidia.com"
 MAX_NODES = 5000
@@ -53,14 +55,10 @@ DEVICE_CLASS: Object = {
 
 
 def read_pools(text: str) -> list[Pool]:
-    pools = []
-    for part in filter(str.strip, text.split(",")):
-        found = re.fullmatch(
-            r"\s*([a-z\d](?:[\w.-]{0,48}[a-z\d])?)\s*=\s*(\d{1,9})\s*x\s*(\d{1,9})\s*", part, re.I | re.A
-        )
-        if not found:
-            raise UserError(f"can't read the nodes {part!r}", "Write TYPE=NODESxGPUS, such as A100=2x8,V100=4x4")
-        pools.append(Pool(found[1], int(found[2]), int(found[3])))
+    try:
+        pools = [Pool(*pool) for pool in parse_pools(text, fewest_gpus=0)] if text else []
+    except InvalidInput as error:
+        raise UserError(str(error)) from None
     if sum(pool.nodes for pool in pools) > MAX_NODES or any(pool.gpus_per_node > MAX_GPUS_PER_NODE for pool in pools):
         raise UserError(f"the sandbox takes at most {MAX_NODES} nodes of {MAX_GPUS_PER_NODE} GPUs", "Ask for fewer")
     return pools

@@ -66,12 +66,12 @@ class Cluster:
         return steps
 
 
-def parse_pools(text: str) -> list[tuple[str, int, int]]:
+def parse_pools(text: str, fewest_gpus: int = 1) -> list[tuple[str, int, int]]:
     """`A100=2x8,V100=4x4` as (GPU type, nodes, GPUs on each)."""
     pools = []
     for part in text.split(","):
-        found = re.fullmatch(_TYPE + r" *= *([1-9]\d{0,4}) *[xX] *([1-9]\d{0,3})", part.strip())
-        if found is None:
+        found = re.fullmatch(_TYPE + r" *= *([1-9]\d{0,4}) *[xX] *(\d{1,4})", part.strip())
+        if found is None or int(found[3]) < fewest_gpus:
             raise InvalidInput(f"{part.strip()[:80]!r} is not TYPE=NODESxGPUS, like A100=2x8 for two nodes of 8 GPUs")
         pools.append((found[1], int(found[2]), int(found[3])))
     if sum(count for _, count, _ in pools) > MAX_NODES:
