@@ -21,7 +21,7 @@ def tell(stage: Stage) -> None:
 
     stage.announce("bert arrives: a short job that needs 4 H100s. None is free.")
     stage.submit(_JOBS / "bert.yaml")
-    view = stage.until("bert to start", lambda view: view.jobs["bert"].attempt and 0 < view.gpus("gpt2") < 8)
+    view = stage.until("bert to start", lambda view: view.gpus("bert") and view.gpus("gpt2"))
     stage.report(f"gpt2 saves and shrinks to {view.where('gpt2')}, and bert starts.")
 
     stage.until("bert to finish", lambda view: view.jobs["bert"].finished)

@@ -36,7 +36,7 @@ class Stage:
             with self._live:
                 yield
         else:
-            self._console.print(self._preface, "")
+            self._console.print(self._preface, end="\n\n", soft_wrap=True)
             yield
 
     def submit(self, file: Path, edit: Callable[[Object], None] = lambda _: None) -> None:
@@ -61,10 +61,10 @@ class Stage:
     def report(self, outcome: str) -> None:
         """Say what rota did, and leave time to read it."""
         self._tell(Text(f"  {outcome}"))
-        if not self._console.is_interactive:
-            self._console.print(Group("", self.view, self.footer(), ""))
         resume_at = time.monotonic() + self._pause_seconds
         self.until("the pause to end", lambda _: time.monotonic() >= resume_at)
+        if not self._console.is_interactive:
+            self._console.print(Group("", self.view, self.footer(), ""))
 
     def save_picture(self, file: Path) -> None:
         console = Console(record=True, width=100, file=io.StringIO(), force_terminal=True, color_system="truecolor")

@@ -31,7 +31,7 @@ class View:
 
     def where(self, job: str) -> str:
         assignment = self.jobs[job].assignment
-        return f"{assignment.gpus} x {_short(assignment.gpu_type)}" if assignment else ""
+        return f"{assignment.gpus} x {_short(assignment.gpu_type)}" if assignment and not self.jobs[job].finished else ""
 
     def __rich__(self) -> RenderableType:
         return Group(self._node_grid(), "", self._job_table())
