@@ -6,7 +6,7 @@ are the fewest of those that can't be met together; those jobs run as if they ha
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, max_by
+from rota_scheduler.arrays import Bools, Floats, bools, floats, max_by
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.rounds import realise
 from rota_scheduler.policies.switching import INERTIA, net_rates
@@ -30,7 +30,7 @@ def value(problem: Problem) -> Valuation:
     rates = net_rates(problem)
     step_price = 1 / max_by(table.job, usable * rates / dollars, len(problem.jobs))
     saving = (1 + TOLERANCE) * step_price[table.job] * rates - dollars
-    weight = np.array([job.weight for job in problem.jobs])
+    weight = floats([job.weight for job in problem.jobs])
     floors = deadline_speeds(problem, space, _spare_seconds(problem))
     allocation = best_total(space, saving * weight[table.job] + INERTIA * dollars * table.current, floors)
     allowed = (usable & (saving > 0)) | (allocation.time > 1e-6)
@@ -58,7 +58,7 @@ def _in_time(problem: Problem) -> Bools:
     """A job that can't move later may start only where it meets its deadline, if there is such a candidate."""
     table = problem.candidates
     late = table.stall + problem.work[table.job] / table.rate > _seconds_to_deadline(problem)[table.job]
-    bound = np.array([not job.resumable for job in problem.jobs]) & (np.bincount(table.job, ~late) > 0)
+    bound = bools([not job.resumable for job in problem.jobs]) & (np.bincount(table.job, ~late) > 0)
     usable: Bools = ~(late & bound[table.job])
     return usable
 

@@ -7,7 +7,7 @@ Then the next worst, and so on. The level that rises is 1 / ratio.
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats
+from rota_scheduler.arrays import Floats, floats
 from rota_scheduler.policies.equal_share import speed_on_slice
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.rounds import realise
@@ -19,8 +19,8 @@ def allocate(problem: Problem) -> Allocation:
     count = len(problem.jobs)
     alone, _ = speed_on_slice(problem, np.full(count, problem.capacity.sum() / count))
     work = np.maximum(problem.work, alone)
-    age = np.array([job.age_seconds for job in problem.jobs])
-    seconds_alone = (work + np.array([job.steps_done for job in problem.jobs])) / alone
+    age = floats([job.age_seconds for job in problem.jobs])
+    seconds_alone = (work + floats([job.steps_done for job in problem.jobs])) / alone
 
     def path(ceiling: Floats) -> Rise:
         full = ceiling * seconds_alone / (work + ceiling * age)

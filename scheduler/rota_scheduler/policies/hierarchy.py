@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, Ints
+from rota_scheduler.arrays import Floats, Ints, floats
 from rota_scheduler.policies.interface import Problem, Team
 from rota_scheduler.policies.water_filling import Path, Rise
 
@@ -35,7 +35,7 @@ def through_teams(problem: Problem, per_gpu: Floats, weight: Floats, floor: Floa
     children: list[list[int]] = [[] for _ in range(root + 1)]
     for index, team in enumerate(problem.teams):
         children[root if team.parent is None else team.parent].append(index)
-    age = np.array([job.age_seconds for job in problem.jobs])
+    age = floats([job.age_seconds for job in problem.jobs])
     # Jobs and teams are the nodes of one tree: the jobs first, then the teams, then the root.
     members = [_members(team, children[index], age) for index, team in enumerate(problem.teams)]
     members.append(len(age) + np.array(children[root]))

@@ -5,7 +5,7 @@ A job that does not fit is passed over, so smaller ones fill in behind it.
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, Ints, max_by
+from rota_scheduler.arrays import Floats, Ints, bools, floats, max_by
 from rota_scheduler.candidates.table import MIXED_POOL
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.switching import net_rates
@@ -21,8 +21,8 @@ def serve(problem: Problem, turn: Floats, claim: Floats) -> Valuation:
     """Jobs choose by rising `turn`, the oldest first on ties. A running job claims what it has earlier, at `claim`."""
     table, count = problem.candidates, len(problem.jobs)
     rates = net_rates(problem)
-    age = np.array([job.age_seconds for job in problem.jobs])
-    stoppable = np.array([job.resumable or job.current is None for job in problem.jobs], dtype=bool)
+    age = floats([job.age_seconds for job in problem.jobs])
+    stoppable = bools([job.resumable or job.current is None for job in problem.jobs])
     times = np.concatenate([np.where(stoppable, claim, -np.inf), turn])
     events = np.lexsort((np.tile(-age, 2), np.repeat([0, 1], count), times))
     chosen = _choose(problem, rates, events)

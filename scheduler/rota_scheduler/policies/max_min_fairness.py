@@ -1,7 +1,6 @@
 """Weighted max-min fairness, water-filled: raise the lowest speed / (weight x speed of one average GPU) first."""
 
-import numpy as np
-
+from rota_scheduler.arrays import floats
 from rota_scheduler.policies.equal_share import speed_on_slice
 from rota_scheduler.policies.hierarchy import through_teams
 from rota_scheduler.policies.interface import Problem, Valuation
@@ -12,7 +11,7 @@ from rota_scheduler.policies.water_filling import fill, in_proportion
 
 def allocate(problem: Problem) -> Allocation:
     space = Space(problem)
-    weight = np.array([job.weight for job in problem.jobs])
+    weight = floats([job.weight for job in problem.jobs])
     _, per_gpu = speed_on_slice(problem, problem.capacity.sum() * weight / weight.sum())
     if problem.teams:
         return fill(space, through_teams(problem, per_gpu, weight, space.fixed_speed))

@@ -9,7 +9,7 @@ The state is the job's `shares` and two `deficits`: the seconds of running that 
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, argmax_by, sum_by
+from rota_scheduler.arrays import Bools, Floats, argmax_by, bools, floats, max_by, sum_by
 from rota_scheduler.candidates.table import MIXED_POOL
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.switching import net_rates
@@ -23,6 +23,8 @@ PATIENCE_TURNS = 4.0
 """The deficit beyond which a bid rises steeply."""
 MEMORY_TURNS = 100.0
 """Deficits fade over this time, so a share that can't be realised builds no endless claim."""
+MAX_DEBT = 3.0
+"""In units of that patience: a job that has used idle GPUs is not made to wait long for it."""
 MAX_LOG_BID = 5.0
 
 
@@ -61,23 +63,23 @@ def _round_age(problem: Problem) -> float | None:
 def _owed_seconds(problem: Problem, time: Floats, turn_seconds: float) -> Floats:
     """The deficits now: since the last plan each job was due its shares, and had its current candidate."""
     table, count = problem.candidates, len(problem.jobs)
-    elapsed = np.array([job.deficit_seconds for job in problem.jobs])
-    owed: Floats = np.array([job.deficits.get(OWED, 0.0) for job in problem.jobs])
+    elapsed = floats([job.deficit_seconds for job in problem.jobs])
+    owed: Floats = floats([job.deficits.get(OWED, 0.0) for job in problem.jobs])
     if not elapsed.any():
         return owed
     due = _earlier_time(problem, time)
     share = sum_by(table.job, due, count)
     had = speeds_of(problem, table.current.astype(np.float64))
-    speed = speeds_of(problem, due) / np.maximum(share, 1e-300)
-    gained = np.minimum(had / np.where(share > 0, speed, np.inf), 2 * PATIENCE_TURNS)
-    change = np.minimum(elapsed, PATIENCE_TURNS * turn_seconds) * (share - gained)
+    speed = np.where(share > 0, speeds_of(problem, due) / np.maximum(share, 1e-300), had)
+    gained = np.minimum(had / np.maximum(speed, 1e-300), 2 * PATIENCE_TURNS)
+    patience = PATIENCE_TURNS * turn_seconds
+    owed *= np.exp(-elapsed / (MEMORY_TURNS * turn_seconds))
+    owed += np.minimum(elapsed, patience) * (share - gained)
     # What all jobs lose or gain alike, such as GPUs that fit no job, is nobody's claim: newcomers start level.
     gpus = sum_by(table.job, due * table.gpus, count)
-    owed *= np.exp(-elapsed / (MEMORY_TURNS * turn_seconds))
-    owed += change
-    common = share * (gpus @ owed) / max(float(gpus @ share), 1e-300)
+    common = share * (gpus @ owed.clip(-patience, patience)) / max(float(gpus @ share), 1e-300)
     owed -= np.clip(common, -elapsed, elapsed)
-    return owed
+    return owed.clip(min=-MAX_DEBT * patience)
 
 
 def _earlier_time(problem: Problem, time: Floats) -> Floats:
@@ -108,11 +110,16 @@ def _step_prices(problem: Problem, allocation: Allocation) -> Floats:
     return np.where(space.best > 0, np.minimum(np.sqrt(below * above), 20 * average), average)
 
 
-def _within_round(problem: Problem, values: Floats, running: Bools) -> Floats:
-    """No running job yields. Waiting jobs take idle GPUs, and so do jobs that have run a round and would gain."""
+def _within_round(problem: Problem, bids: Floats, running: Bools) -> Floats:
+    """No running job yields. Waiting jobs take idle GPUs, and so do jobs that have run a round and would gain.
+
+    Each GPU that a job has is worth more than any gain. Its other candidates are for when it is forced off.
+    """
     table, round_seconds = problem.candidates, problem.settings.round_seconds
-    now = sum_by(table.job, values * table.current, len(running))
-    may_move = np.array([job.deficit_seconds > 0 and job.running_seconds >= round_seconds for job in problem.jobs])
-    gain = np.where((may_move | ~running)[table.job], np.maximum(values - now[table.job], 0.0), 0.0)
-    tenure = 4 * gain.max() or 1.0
-    return np.where(running[table.job] & (table.current | (gain > 0)), gain + tenure, gain)
+    now = sum_by(table.job, bids * table.current, len(running))
+    may_move = bools([job.deficit_seconds > 0 and job.running_seconds >= round_seconds for job in problem.jobs])
+    gain = np.where((may_move | ~running)[table.job], np.maximum(bids - now[table.job], 0.0), 0.0)
+    held = sum_by(table.job, np.maximum(table.gpus, 1) * table.current, len(running))
+    tenure = ((4 * gain.max() or 1.0) * held)[table.job]
+    forced = tenure / 2 * bids / np.maximum(max_by(table.job, bids, len(running)), 1e-300)[table.job]
+    return np.where(table.current | (gain > 0), gain + tenure, forced)

@@ -3,9 +3,7 @@
 A job takes a running job's GPUs only if it is shorter by more than stopping and restarting that one costs.
 """
 
-import numpy as np
-
-from rota_scheduler.arrays import max_by
+from rota_scheduler.arrays import floats, max_by
 from rota_scheduler.policies.in_order import serve
 from rota_scheduler.policies.interface import Problem, Valuation
 
@@ -15,6 +13,6 @@ MARGIN = 0.05
 
 def value(problem: Problem) -> Valuation:
     table = problem.candidates
-    weight = np.array([job.weight for job in problem.jobs])
+    weight = floats([job.weight for job in problem.jobs])
     seconds_left = problem.work / max_by(table.job, table.rate, len(weight))
     return serve(problem, seconds_left / weight, ((1 - MARGIN) * seconds_left - 2 * problem.restart) / weight)

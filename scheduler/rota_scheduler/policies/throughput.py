@@ -6,7 +6,7 @@ Sharing time gains a sum next to nothing, so this policy has no rounds: its shar
 
 import numpy as np
 
-from rota_scheduler.arrays import max_by
+from rota_scheduler.arrays import floats, max_by
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.switching import net_rates
 from rota_scheduler.policies.time_shares import Space, shares_of
@@ -16,7 +16,7 @@ from rota_scheduler.policies.total_value import best_total
 def value(problem: Problem) -> Valuation:
     table, count = problem.candidates, len(problem.jobs)
     per_gpu = max_by(table.job, table.rate / np.maximum(table.gpus, 1), count)
-    worth = (np.array([job.weight for job in problem.jobs]) / per_gpu)[table.job]
+    worth = (floats([job.weight for job in problem.jobs]) / per_gpu)[table.job]
     values = worth * net_rates(problem)
     # Once jobs run, the shares too must weigh restarts, or they would name other jobs than those that keep running.
     total = best_total(Space(problem), values if table.current.any() else worth * table.rate, np.zeros(count))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, max_by, run_starts, sum_by
+from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, bools, max_by, run_starts, sum_by
 from rota_scheduler.candidates.table import MIXED_POOL
 from rota_scheduler.policies.interface import Problem
 
@@ -72,7 +72,7 @@ class Space:
 
     def __init__(self, problem: Problem, allowed: Bools | None = None) -> None:
         table, count = problem.candidates, len(problem.jobs)
-        resumable = np.array([job.resumable for job in problem.jobs], dtype=bool)
+        resumable = bools([job.resumable for job in problem.jobs])
         self.fixed: Bools = table.current & ~resumable[table.job]
         """Candidates that run whatever the policy thinks."""
         self.fixed_speed = sum_by(table.job, table.rate * self.fixed, count)
