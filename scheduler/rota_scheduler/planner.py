@@ -1,6 +1,7 @@
 """The one function that decides everything. The extender, the simulator and `rota plan` all call it."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from rota_scheduler.candidates.menu import Menu
 from rota_scheduler.decision import Plan
@@ -8,18 +9,46 @@ from rota_scheduler.policies.interface import Policy
 from rota_scheduler.queues.tree import Tree
 from rota_scheduler.reporting import report
 from rota_scheduler.scheduling import Schedule
-from rota_scheduler.snapshot import Snapshot
+from rota_scheduler.snapshot import Job, Snapshot
 from rota_scheduler.valuation import Appraisal
+
+MAX_PASSES = 4
+MAX_REPLANNED_JOBS = 1000
 
 
 def plan(snapshot: Snapshot, policy: Policy | None = None) -> Plan:
-    """Pure: the same snapshot gives the same plan. `policy` replaces the snapshot's, for comparisons."""
+    """Pure: the same snapshot gives the same plan. `policy` replaces the snapshot's, for comparisons.
+
+    Where nodes or other queues got in the solver's way, a second look may find something better. That is taken now, on
+    paper, so that no job is restarted for it in the next cycle.
+    """
+    for _ in range(MAX_PASSES):
+        schedule = _schedule(snapshot, policy)
+        result = report(schedule, snapshot.explain)
+        if schedule.final or len(snapshot.jobs) > MAX_REPLANNED_JOBS:
+            break
+        snapshot = replace(snapshot, jobs=tuple(_carried_out(job, result) for job in snapshot.jobs))
+    return result
+
+
+def _schedule(snapshot: Snapshot, policy: Policy | None) -> Schedule:
     menu = Menu(snapshot)  # performance and candidates
     tree = Tree(snapshot, menu.jobs, menu.fleet)
     schedule = Schedule(menu, tree, Appraisal(snapshot, menu, tree, policy))  # policies, then solver and placement
     if wider := _with_leftovers(schedule):
-        schedule = Schedule(wider, tree, Appraisal(snapshot, wider, tree, policy))
-    return report(schedule, snapshot.explain)
+        return Schedule(wider, tree, Appraisal(snapshot, wider, tree, policy))
+    return schedule
+
+
+def _carried_out(job: Job, result: Plan) -> Job:
+    assignment, name = result.assignments.get(job.name), job.name
+    if result.shares or result.deficits:
+        job = replace(
+            job, shares=result.shares.get(name, {}), deficits=result.deficits.get(name, {}), deficit_seconds=0
+        )
+    if assignment is job.current or (assignment and job.current and assignment.same_work(job.current)):
+        return job
+    return replace(job, current=assignment, starting=False, running_seconds=0, waiting_seconds=0)
 
 
 def _with_leftovers(schedule: Schedule) -> Menu | None:

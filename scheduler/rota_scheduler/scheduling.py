@@ -39,7 +39,18 @@ class Schedule:
         self.allowed[menu.current_row[guard.displaced]] = False
         self._footprints = Footprints(self.base)
         self._bound: float | None = None
+        self._straight = True
+        """Placement took the solver's first choice as it was."""
+        self._contested = False
         self.layout = self._settle()
+        if not self._straight:
+            self.layout = self._or_status_quo(self._filled(self.layout))
+
+    @property
+    def final(self) -> bool:
+        """Whether planning again from here is sure to change nothing."""
+        changed = self.layout.spots or (self.menu.standing.assigned & (self.layout.row < 0)).any()
+        return not changed or (self._straight and not self._contested and not self.base.spots)
 
     @property
     def gap(self) -> float:
@@ -49,26 +60,66 @@ class Schedule:
 
     def _settle(self) -> Layout:
         base = self.base
-        full_rounds = min(MAX_FULL_ROUNDS, FULL_ROUND_ROWS // max(len(self.menu.rows), 1))
-        for done in range(full_rounds + MAX_FILL_ROUNDS):
+        for rounds_left in reversed(range(np.clip(FULL_ROUND_ROWS // max(len(self.menu.rows), 1), 1, MAX_FULL_ROUNDS))):
             packing = self._round(base)
+            self._straight &= not (packing.failed or packing.rearranged)
             stopped = (self.menu.current_row >= 0) & (packing.layout.row < 0)
             if not packing.failed and not (packing.displaced and stopped.any()):
                 break
             self._strike(packing)
-            base = (
-                self._with_intruders(base, packing)
-                if done < full_rounds
-                else self._all_that_stands(base, packing.layout)
-            )
+            if not rounds_left:
+                return self._without_needless_changes(packing.layout)
+            base = self._with_intruders(base, packing)
             if packing.failed:
                 self._screen(base)
         return packing.layout
+
+    def _filled(self, layout: Layout) -> Layout:
+        """With all that still fits, whatever was struck off before."""
+        struck, self.allowed = self.allowed, self.appraisal.values > 0
+        for _ in range(MAX_FILL_ROUNDS):
+            self._screen_current(layout)
+            if not self._screen(layout):
+                break
+            packing = self._round(layout)
+            layout = packing.layout
+            if not packing.failed:
+                break
+        self.allowed = struck
+        return layout
+
+    def _or_status_quo(self, layout: Layout) -> Layout:
+        """After a detour through placement, jobs are stopped or moved only if the whole is better for it."""
+        menu, appraisal = self.menu, self.appraisal
+        running = (menu.current_row >= 0) & (self.base.row < 0) & (appraisal.values[menu.current_row] > 0)
+        if (layout.staying | ~running).all():
+            return layout
+        unchanged = self.base.copy()
+        unchanged.keep(running & ~menu.standing.opportunistic)
+        pools, leaves, most = self.tree.limits()
+        over_limit = ((leaves @ appraisal.by_leaf(unchanged.row) * pools).sum(axis=1) > most).any()
+        if over_limit or self.base.spots:
+            return layout
+        unchanged = self._filled(unchanged)
+        if len(self.tree.leaves) > 1:
+            gained = appraisal.by_leaf(layout.row).sum(axis=1) > appraisal.by_leaf(unchanged.row).sum(axis=1)
+            if (gained & (appraisal.by_leaf(unchanged.row) < appraisal.entitled.fair).any(axis=1)).any():
+                return layout
+        return layout if self._merit(layout) > self._merit(unchanged) else unchanged
+
+    def _merit(self, layout: Layout) -> tuple[float, ...]:
+        """To be compared in order: Guaranteed jobs served, then value by falling priority, Opportunistic jobs last."""
+        standing, placed = self.menu.standing, layout.row >= 0
+        level = np.unique(standing.opportunistic * 2**33 - self.appraisal.priority, return_inverse=True)[1]
+        values = np.bincount(level, self.appraisal.values[layout.row] * placed)
+        served = standing.guaranteed & placed
+        return (served & standing.assigned).sum(), served.sum(), *np.round(values, 9)
 
     def _round(self, base: Layout) -> Packing:
         selection = Selection(base, self.allowed, self.tree, self.appraisal, self._footprints)
         if self._bound is None:
             self._bound = self._worth(np.where(base.row >= 0, base.row, selection.row)) + selection.shortfall
+        self._contested |= selection.contested
         self.causes |= dict.fromkeys(np.flatnonzero(selection.squeezed).tolist(), Cause.RECLAIM)
         return Packing(base, selection.row, self.allowed, self.appraisal)
 
@@ -91,38 +142,39 @@ class Schedule:
     def _with_intruders(self, base: Layout, packing: Packing) -> Layout:
         """Jobs that others were moved for keep their spots, and the solver may prefer to stop those others."""
         base = base.copy()
-        for job in packing.intruders:
+        for job in set(packing.intruders) & set(packing.layout.spots):
             base.put(packing.layout.row[job], packing.layout.spots[job])
         self.allowed[self.menu.current_row[packing.displaced]] = False
         if packing.intruders:
             self._screen_current(base)
         return base
 
-    def _all_that_stands(self, base: Layout, layout: Layout) -> Layout:
-        """Everything placed, but for jobs that changed for the worse although they could have stayed."""
+    def _without_needless_changes(self, layout: Layout) -> Layout:
+        """Jobs that changed for the worse go back, where the one they made room for did not come."""
         layout, values, current = layout.copy(), self.appraisal.values, self.menu.current_row
         for job, spots in list(layout.spots.items()):
             row = layout.row[job]
-            if base.row[job] < 0 and current[job] >= 0 and values[current[job]] > values[row]:
+            if self.base.row[job] < 0 and current[job] >= 0 and values[current[job]] > values[row]:
                 layout.remove(job)
                 if not layout.find(current[job]):
                     layout.put(row, spots)
-        self._screen_current(layout)
         return layout
 
     def _screen_current(self, base: Layout) -> None:
         """Strike off the current candidates whose room has gone to others."""
         standing, current = self.menu.standing, self.menu.current_row
-        touched = np.zeros_like(standing.closed)
-        touched[[node for spots in base.spots.values() for node, _ in spots]] = True
+        waiting = (current >= 0) & (base.row < 0)
         trial = base.copy()
-        crowded = np.bincount(standing.job, touched[standing.node], len(current)) > 0
-        jobs = np.flatnonzero(crowded & (current >= 0) & (base.row < 0))
-        for row in current[jobs[np.argsort(-self.appraisal.values[current[jobs]], kind="stable")]].tolist():
-            self.allowed[row] &= self.allowed[row] and trial.place(row)
+        trial.keep(waiting)
+        overfull = (trial.room.free < 0) | (trial.room.spare < 0).any(axis=0)
+        crowded = waiting & (np.bincount(standing.job, overfull[standing.node], len(current)) > 0)
+        trial.keep(crowded, -1)
+        rows = current[crowded]
+        for row in rows[np.argsort(-self.appraisal.values[rows], kind="stable")].tolist():
+            self.allowed[row] = self.allowed[row] and trial.place(row)
 
-    def _screen(self, base: Layout) -> None:
-        """Strike off every shape that would not fit even if all jobs outside `base` made way."""
+    def _screen(self, base: Layout) -> bool:
+        """Strike off every shape that would not fit even if all jobs outside `base` made way. Is any row left?"""
         menu, table = self.menu, self.menu.rows
         free = np.append(menu.fleet.by_pool(np.maximum(base.room.free, 0)), np.inf)
         rows = np.flatnonzero(
@@ -136,3 +188,4 @@ class Schedule:
         for at in np.argsort(-self.appraisal.values[rows[first]], kind="stable")[:MAX_SCREENED].tolist():
             fits[at] = base.find(rows[first[at]]) is not None
         self.allowed[rows[~fits[shape]]] = False
+        return bool(fits.any() or (self.allowed & table.current & (base.row < 0)[table.job]).any())

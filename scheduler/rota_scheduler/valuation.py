@@ -36,6 +36,10 @@ class Appraisal:
         self.members: list[Ints] = np.split(by_leaf, np.searchsorted(self.leaf[by_leaf], np.arange(len(tree.leaves))))[
             1:
         ]
+        self.priority = ints([job.priority for job in menu.jobs])
+        """Guaranteed jobs go with the highest of their queue."""
+        for jobs in self.members if menu.standing.guaranteed.any() else ():
+            self.priority[jobs[menu.standing.guaranteed[jobs]]] = self.priority[jobs].max(initial=-(2**31))
         self.fillers = np.flatnonzero(runnable & menu.standing.opportunistic)
         self.capacity = menu.fleet.by_pool(menu.standing.capacity) * 1.0
 

@@ -7,10 +7,13 @@ from rota_scheduler.arrays import Bools, Floats, Ints, bools, ints, max_by, rang
 from rota_scheduler.placement.layout import Layout
 from rota_scheduler.queues.division import Division
 from rota_scheduler.queues.tree import NO_QUEUE, Tree
-from rota_scheduler.solver import Choices, solve
+from rota_scheduler.solver import TOLERANCE, Choices, solve
 from rota_scheduler.standing import in_minimum_run
 from rota_scheduler.terms import Cause
 from rota_scheduler.valuation import Appraisal
+
+MAX_TOLERANCE = 0.008
+"""The more queues there are to solve for, the larger the gap that each may leave, up to this."""
 
 
 class Selection:
@@ -18,11 +21,11 @@ class Selection:
         self._menu = menu = base.menu
         self._tree, self._appraisal, self._footprints = tree, appraisal, footprints
         self._open = allowed & (base.row < 0)[menu.rows.job]
-        self._priority = ints([job.priority for job in menu.jobs])
         self._other_capacity = footprints.other_capacity(base.room)
         self._fixed_unstoppable = appraisal.by_leaf(np.where(base.unstoppable, base.row, -1))
         self._unstoppable = self._fixed_unstoppable.copy()
         self._lately_squeezed = bools([in_minimum_run(job, Cause.RECLAIM, menu.settings) for job in menu.jobs])
+        self._tolerance = min(TOLERANCE * max(len(tree.leaves), 1), MAX_TOLERANCE)
         self._shortfalls: dict[int, float] = {}
         self.row = np.full(len(menu.jobs), -1)
         self.squeezed = np.zeros(len(menu.jobs), dtype=bool)
@@ -30,7 +33,8 @@ class Selection:
 
         free = menu.fleet.by_pool(np.maximum(base.room.free, 0)) * 1.0
         held = appraisal.by_leaf(np.where(base.row >= 0, base.row, menu.current_row))
-        Division(tree, appraisal.entitled, free, appraisal.by_leaf(base.row), held, self).run()
+        division = Division(tree, appraisal.entitled, free, appraisal.by_leaf(base.row), held, self)
+        self.contested = division.run()
         if len(appraisal.fillers):
             taken = footprints.kind[self.row[self.row >= 0]]
             use = np.hstack([footprints.gpus, footprints.other])
@@ -89,11 +93,11 @@ class Selection:
         return self.row[jobs][self.row[jobs] >= 0]
 
     def _solve(self, leaf: int, jobs: Ints, rows: Ints, use: Floats, capacity: Floats, keep_running: bool) -> None:
-        """Each priority takes what it wants of what the higher ones leave. Guaranteed jobs go with the highest."""
-        table, standing = self._menu.rows, self._menu.standing
+        """Each priority takes what it wants of what the higher ones leave."""
+        table = self._menu.rows
         self.row[jobs] = -1
         self._shortfalls[leaf] = 0.0
-        priority = np.where(standing.guaranteed, self._priority[jobs].max(initial=0), self._priority)[table.job[rows]]
+        priority = self._appraisal.priority[table.job[rows]]
         levels = [rows]
         if len(rows) and priority.min() < priority.max():
             order = np.argsort(-priority, kind="stable")
@@ -101,7 +105,7 @@ class Selection:
         for level in levels:
             job, values, kind = table.job[level], self._appraisal.values[level], self._footprints.kind[level]
             forfeit = self._forfeits(job, values, keep_running)
-            solution = solve(Choices(job, values, forfeit, table.current[level], kind, use), capacity)
+            solution = solve(Choices(job, values, forfeit, table.current[level], kind, use), capacity, self._tolerance)
             self.row[job[solution.rows]] = level[solution.rows]
             self._shortfalls[leaf] += solution.shortfall
             capacity = capacity - use[kind[solution.rows]].sum(axis=0)

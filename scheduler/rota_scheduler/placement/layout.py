@@ -95,6 +95,12 @@ class Layout:
             self.put(row, spots)
         return bool(spots)
 
+    def put_if_free(self, row: int, spots: list[Spot]) -> bool:
+        free = self._if_free(row, spots)
+        if free:
+            self.put(row, spots)
+        return bool(free)
+
     def _if_free(self, row: int, spots: list[Spot]) -> list[Spot] | None:
         need, taken = self.menu.needs.all[self.menu.need[row]], []
         for spot in spots:

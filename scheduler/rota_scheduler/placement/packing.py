@@ -23,8 +23,9 @@ class Packing:
         self.failed: list[int] = []
         """The rows that found no room."""
         self.intruders: list[int] = []
-        """The jobs that others were moved for."""
+        """The jobs for which others, the `displaced`, had to leave their current nodes."""
         self.displaced: list[int] = []
+        self.rearranged = False
 
         menu, fillers = self._menu, self._menu.standing.opportunistic
         stays = (chosen >= 0) & (chosen == menu.current_row)
@@ -32,6 +33,7 @@ class Packing:
         self._place_all(chosen[(chosen >= 0) & ~stays & ~fillers])
         if fillers.any():
             pushed_off = [row for row in chosen[stays & fillers].tolist() if not self.layout.place(row)]
+            self.rearranged |= bool(pushed_off)
             self.failed += [row for row in pushed_off if not self._resettle(self.layout, row)]
             self._place_all(chosen[(chosen >= 0) & ~stays & fillers])
 
@@ -51,49 +53,53 @@ class Packing:
                 self.failed.append(row)
 
     def _make_room(self, row: int) -> bool:
-        """Move jobs that would have stayed, if that loses less than the candidate gains over the job's next best."""
-        menu, values = self._menu, self._values
+        """Move other jobs, if that loses less than the candidate gains over its job's next best."""
+        menu, values, before = self._menu, self._values, self.layout
         job = int(menu.rows.job[row])
         self._displacements += 1
         if self._displacements > MAX_DISPLACEMENTS:
             return False
-        ranks = self._ranks(job)
-        at_stake = np.append(values, 0)[menu.current_row]
-        loss = np.where(ranks == 0, at_stake, values[row] * np.where(ranks < 0, 0.01, 1))
+        fallback = max((values[other] for other in self._lesser(row, True) if before.find(other)), default=0.0)
+        ranks = self._ranks(job, fallback > 0)
+        loss = np.where(ranks == 0, values[before.row], values[row] * np.where(ranks < 0, 0.01, 1))
         movable = self._movable & (menu.standing.opportunistic >= menu.standing.opportunistic[job])
-        found = displace(self.layout, row, movable, loss)
+        found = displace(before, row, movable, loss)
         if found is None:
             return False
         trial, evicted = found
-        fallback = max((values[other] for other in self._lesser(row, True) if self.layout.find(other)), default=0.0)
         gain = values[row] - fallback
-        for other in sorted(evicted, key=lambda other: -menu.standing.kept_gpus[other]):
-            current = menu.current_row[other]
-            moved = self._resettle(trial, current)
-            whole = moved and menu.rows.gpus[trial.row[other]] == menu.rows.gpus[current]
-            if (ranks[other] > 0 and (fallback or not whole)) or (menu.standing.guaranteed[other] and not moved):
+        for other in sorted(evicted, key=lambda other: -menu.rows.gpus[before.row[other]]):
+            had = before.row[other]
+            moved = (not menu.rows.current[had] and trial.place(had)) or self._resettle(trial, had)
+            whole = moved and menu.rows.gpus[trial.row[other]] == menu.rows.gpus[had]
+            restarted_needlessly = fallback and menu.rows.current[had]
+            if (ranks[other] > 0 and (restarted_needlessly or not whole)) or (
+                menu.standing.guaranteed[other] and not moved
+            ):
                 return False
-            gain -= (ranks[other] == 0) * (values[current] - moved * values[trial.row[other]])
+            gain -= (ranks[other] == 0) * (values[had] - moved * values[trial.row[other]])
         if gain <= 0:
             return False
-        self.layout = trial
-        self.intruders.append(job)
-        self.displaced += evicted
+        self.layout, self.rearranged = trial, True
+        self.failed += [before.row[other] for other in evicted if trial.row[other] < 0]
+        if displaced := [other for other in evicted if menu.rows.current[before.row[other]]]:
+            self.intruders.append(job)
+            self.displaced += displaced
         return True
 
-    def _ranks(self, job: int) -> Ints:
+    def _ranks(self, job: int, has_fallback: bool) -> Ints:
         """For every job: -1 if it gives way to this one, 0 if their values decide, 1 if it may only be moved whole."""
         menu, appraisal = self._menu, self._appraisal
-        leaf = appraisal.leaf[job]
-        priority = np.array([other.priority for other in menu.jobs])
-        ranks = np.where(appraisal.leaf == leaf, np.sign(priority - priority[job]), 1)
+        leaf, priority, guaranteed = appraisal.leaf[job], appraisal.priority, menu.standing.guaranteed
+        ranks = np.sign(priority - priority[job])
+        ranks[~guaranteed & (guaranteed[job] and not has_fallback)] = -1
+        ranks[appraisal.leaf != leaf] = 1
         if leaf >= 0 and len(appraisal.members) > 1:
             use = appraisal.by_leaf(np.where(self._movable, self._chosen, self.layout.row))
-            borrows = (use > appraisal.entitled.fair)[:, [pool for pool, _ in menu.parts(self._chosen[job])]].any(
-                axis=1
-            )
+            pools = [pool for pool, _ in menu.parts(self._chosen[job])]
+            borrows = (use > appraisal.entitled.fair)[:, pools].any(axis=1)
             if not borrows[leaf]:
-                ranks[borrows[appraisal.leaf]] = -1
+                ranks[borrows[appraisal.leaf] & (appraisal.leaf >= 0)] = -1
         return ranks
 
     def _lesser(self, row: int, or_current: bool) -> list[int]:

@@ -51,7 +51,8 @@ class Division:
         )
         self._cut: set[int] = set()
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Whether any queue had to give GPUs back."""
         unclaimed = self._spare.copy()
         wishes = np.maximum.reduce([self._entitled.fair, self._held, self._entitled.largest_job])
         for leaf in range(len(self._use)):
@@ -63,6 +64,7 @@ class Division:
             for bound in np.flatnonzero(self._spare < 0).tolist():
                 self._reclaim(bound)
             self._lend()
+        return bool(self._cut)
 
     def _choose(self, leaf: int, budget: Floats) -> None:
         member = self._members[leaf]

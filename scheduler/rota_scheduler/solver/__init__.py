@@ -37,7 +37,7 @@ class Solution:
     """No choice is worth more than these rows' value plus this."""
 
 
-def solve(choices: Choices, capacity: Floats) -> Solution:
+def solve(choices: Choices, capacity: Floats, tolerance: float = TOLERANCE) -> Solution:
     capacity = np.maximum(capacity, 0)
     fitting = (choices.use <= capacity + SLACK).all(axis=1)
     rows = np.flatnonzero(fitting[choices.kind] & (choices.value > 0))
@@ -61,12 +61,12 @@ def solve(choices: Choices, capacity: Floats) -> Solution:
         capacity=capacity[limits],
     )
     merged, columns, group_of_job = merge(single)
-    x, shortfall = _search(merged, np.insert(choices.current[rows], starts, False)[columns])
+    x, shortfall = _search(merged, np.insert(choices.current[rows], starts, False)[columns], tolerance)
     place = split(merged, x, group_of_job)
     return Solution(rows[(starts + place - 1)[place > 0]], shortfall * scale)
 
 
-def _search(problem: Knapsack, current: Bools) -> tuple[Ints, float]:
+def _search(problem: Knapsack, current: Bools, relative_tolerance: float) -> tuple[Ints, float]:
     relaxation = relax(problem)
     bound = relaxation.bound
     best = upgrade(problem, round_down(problem, relaxation.x), relaxation.prices)
@@ -75,7 +75,7 @@ def _search(problem: Knapsack, current: Bools) -> tuple[Ints, float]:
         standing = upgrade(problem, standing, relaxation.prices)
         if problem.value @ (standing - best) >= -1e-9:
             best = standing
-    tolerance = TOLERANCE * float(np.maximum(problem.value, 0) @ relaxation.x)
+    tolerance = relative_tolerance * float(np.maximum(problem.value, 0) @ relaxation.x)
 
     def shortfall() -> float:
         return max(bound - float(problem.value @ best), 0.0)

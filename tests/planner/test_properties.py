@@ -1,0 +1,133 @@
+"""What must hold of every plan, on random clusters and jobs."""
+
+import random
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.planner import whole_problem
+from rota_scheduler.candidates.menu import Menu
+from rota_scheduler.codec import encode, read_snapshot
+from rota_scheduler.planner import plan
+from rota_scheduler.queues.tree import Tree
+from rota_scheduler.scheduling import Schedule
+from rota_scheduler.snapshot import Constraints, JobClass, Node, PolicyName, Queue, Taint, Throughput, Toleration
+from rota_scheduler.solver import TOLERANCE
+from rota_scheduler.valuation import Appraisal
+
+from .scenarios import check, fed_back, job, nodes, snapshot, work
+
+TYPES = ("A100", "V100", "T4")
+SEEDS = range(60)
+
+
+def random_nodes(draw):
+    return [
+        Node(
+            f"n{at}",
+            draw.choice(TYPES),
+            draw.choice((0, 1, 2, 4, 8, 8, 8)),
+            used_gpus=draw.choice((0, 0, 0, 1, 3)),
+            resources=draw.choice((None, {"cpu": draw.choice((16, 64)), "rdma/hca": draw.choice((0, 2))})),
+            labels={"zone": draw.choice("ab")},
+            taints=(Taint("team"),) * (draw.random() < 0.15),
+            domain=draw.choice("xy"),
+            cordoned=draw.random() < 0.05,
+        )
+        for at in range(draw.randint(1, 10))
+    ]
+
+
+def random_job(draw, name, plain=False):
+    least = draw.choice((1, 1, 2, 4, 8))
+    resumable = plain or draw.random() < 0.75
+    most = least * draw.choice((1, 2, 8)) if resumable else least
+    scaling = draw.uniform(0.5, 1)
+    rows = tuple(
+        Throughput(kind, size, speed * size**scaling)
+        for kind in draw.sample(TYPES, draw.randint(0, 3))
+        for speed in [draw.uniform(1, 10)]
+        for size in (least, most)
+    )
+    fields = {"throughput": rows, "steps_remaining": draw.choice((None, 10 ** draw.uniform(2, 7)))}
+    if not plain:
+        fields |= {
+            "per_node": draw.choice((None, None, least)),
+            "per_gpu": {"cpu": draw.choice((1, 4, 12))},
+            "per_worker": {"rdma/hca": 1} if draw.random() < 0.1 else {},
+            "priority": draw.choice((0, 0, 0, 0, 1)),
+            "job_class": draw.choice((*[JobClass.STANDARD] * 6, *JobClass)) if resumable else JobClass.STANDARD,
+            "constraints": draw.choice(
+                (None, None, Constraints(node_selector={"zone": "a"}), Constraints(tolerations=(Toleration("team"),)))
+            ),
+            "waiting_seconds": draw.choice((*[0] * 12, 1e6)),
+        }
+        if least == most and draw.random() < 0.3:
+            fields |= {"workers": draw.choice((1, least)), "per_node": None}
+    return job(name, (least, most), resumable=resumable, **fields)
+
+
+def random_queues(draw):
+    def amounts():
+        return {kind: draw.choice((2, 4, 8)) for kind in draw.sample(TYPES, draw.randint(0, 1))}
+
+    return [
+        Queue(name, parent, draw.choice((1, 3)), amounts(), amounts())
+        for name, parent in (("org", None), ("a", "org"), ("b", "org"), ("c", None))
+    ]
+
+
+def lived_in(seed, policy=PolicyName.COMPLETION_TIME, queued=False):
+    """A cluster where jobs run already, after which some ended, some arrived and a node may have gone."""
+    draw = random.Random(seed)
+
+    def arrivals(prefix):
+        jobs = [random_job(draw, f"{prefix}{at}") for at in range(draw.randint(1, 10))]
+        return [replace(each, queue=draw.choice("abc")) for each in jobs] if queued else jobs
+
+    before = snapshot(random_nodes(draw), arrivals("old"), random_queues(draw) if queued else (), policy=policy)
+    result = plan(before)
+    check(before, result)
+    remaining = [each for each in fed_back(before, result).jobs if draw.random() < 0.8]
+    return replace(before, nodes=before.nodes[draw.random() < 0.2 :], jobs=(*remaining, *arrivals("new")))
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_no_plan_overcommits_a_node_or_moves_a_job_that_is_not_resumable(policy):
+    for seed in SEEDS[:20]:
+        given = lived_in(seed, policy, queued=seed % 2)
+        check(given, plan(given))
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_plan_fed_back_in_changes_nothing(queued):
+    for seed in SEEDS:
+        given = lived_in(seed, queued=queued)
+        result = plan(given)
+        assert work(plan(fed_back(given, result))) == work(result), f"seed {seed}"
+
+
+def test_no_queue_is_taken_past_its_limit():
+    for seed in SEEDS:
+        given = lived_in(seed, queued=True)
+        used = plan(given).queues
+        for queue in given.queues:
+            assert all(used[queue.name].used.get(kind, 0) <= most for kind, most in queue.limit.items()), f"seed {seed}"
+
+
+def test_the_same_json_gives_the_same_plan():
+    for seed in SEEDS[:10]:
+        given = lived_in(seed, queued=seed % 2)
+        assert encode(plan(read_snapshot(encode(given)))) == encode(plan(given))
+
+
+def test_small_cases_match_cp_sat_on_the_whole_problem():
+    for seed in SEEDS[:40]:
+        draw = random.Random(seed)
+        cluster = [node for kind in TYPES for node in nodes(draw.randint(1, 3), 8, kind)]
+        given = snapshot(cluster, [random_job(draw, f"j{at}", plain=True) for at in range(draw.randint(2, 25))])
+        menu = Menu(given)
+        tree = Tree(given, menu.jobs, menu.fleet)
+        schedule = Schedule(menu, tree, Appraisal(given, menu, tree))
+        value = schedule.appraisal.values[schedule.layout.row[schedule.layout.row >= 0]].sum()
+        assert value == pytest.approx(whole_problem(given)[1], rel=TOLERANCE), f"seed {seed}"
