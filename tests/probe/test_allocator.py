@@ -29,7 +29,7 @@ def test_later_steps_reuse_what_the_last_one_left():
     state, old_batch, new_batch = Event(0, 100 * MIB), Event(1, 50 * MIB), Event(2, 50 * MIB)
     recording = Recording([old_batch, state, new_batch, Event(1)], 1, 0, False, False)
     assert estimate(recording)["peakMiB"] == 200
-    assert 200 < estimate(recording)["reserveMiB"] - CONTEXT_MIB < 220
+    assert estimate(recording)["reserveMiB"] == 200 * 1.05 + 100 + CONTEXT_MIB  # room for the largest request once more
 
 
 @settings(derandomize=True, deadline=None, max_examples=50)

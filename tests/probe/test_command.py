@@ -10,11 +10,13 @@ def test_the_last_line_and_the_output_file_hold_the_result(script, tmp_path):
         import sys
         print("no newline", end="")
         assert sys.argv[1:] == ["--output", "mine"]
-        model = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(16))).cuda()
+        model = nn.Sequential(*(nn.Linear(8192, 8192) for _ in range(16)))
+        model[0].extra = nn.ParameterList(torch.randn(2048, 2048) * 0.02 for _ in range(64))
+        model.cuda()
         def loss():
             resident_pages = int(open("/proc/self/statm").read().split()[1])
             assert resident_pages * os.sysconf("SC_PAGE_SIZE") < 2**30
-            return model(batch(65536, 8192)).sum()
+            return model(batch(65536, 8192)).sum() + sum(weight.sum() for weight in model[0].extra)
         train(model, loss)
     """)
     command = [sys.executable, "-m", "rota_runtime.probe", "--output", "result", str(path), "--output", "mine"]

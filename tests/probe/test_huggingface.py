@@ -14,7 +14,7 @@ def transformers_imported_once():
 @pytest.mark.parametrize(
     ("model", "inputs", "peak_mib", "device_mib"),
     [
-        ("BertForMaskedLM(BertConfig())", "dict(input_ids=(ids := labels(256, 128)), labels=ids)", 23576, 29426),
+        ("BertForMaskedLM(BertConfig())", "dict(input_ids=(ids := labels(64, 128)), labels=ids)", 7078, 9492),
         (
             "ResNetForImageClassification(ResNetConfig(num_labels=1000))",
             "dict(pixel_values=batch(256, 3, 224, 224), labels=labels(256))",

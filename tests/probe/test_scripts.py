@@ -1,5 +1,7 @@
 """Ordinary scripts run unmodified, and those that the probe can't follow get a reason."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -77,6 +79,25 @@ def test_ddp_adds_its_buckets(run):
     assert result["peakMiB"] == pytest.approx(ADAMW_MIB + WEIGHTS_MIB, abs=3)
 
 
+def test_a_script_that_spawns_a_process_for_each_gpu(run):
+    result = run(f"""
+        def worker(rank):
+            model = mlp().cuda(rank)
+            {TRAIN}
+        torch.multiprocessing.spawn(worker, nprocs=torch.cuda.device_count())
+    """)
+    assert result["peakMiB"] == pytest.approx(ADAMW_MIB, abs=3)
+
+
+def test_the_runtimes_example_scales_with_its_batch(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROTA_CHECKPOINT_DIR", str(tmp_path))
+    example = Path(__file__).parents[2] / "examples/training/train.py"
+    small, large = (probe(example, ["--global-batch", size], 200) for size in ("48", "960"))
+    assert large["flopsPerStep"] == 20 * small["flopsPerStep"]
+    assert large["peakMiB"] > small["peakMiB"]
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_step_lasts_until_the_rarer_of_two_optimisers_steps(run):
     result = run("""
         critic, generator = mlp().cuda(), mlp().cuda()
@@ -107,6 +128,19 @@ def test_packed_sequences(run):
     """)
     a_word = 2 * 2 * 64 * 3 * 64
     assert 2 * 4 * a_word < result["flopsPerStep"] <= 3 * 4 * a_word
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "F.ctc_loss(y[:, None], torch.ones(1, 5).long().cuda(), torch.tensor([64]), torch.tensor([5]))",
+        "y.masked_select(batch() > 0).sum()",
+        "torch.distributions.Normal(y, y.exp()).rsample().sum()",
+    ],
+)
+def test_losses_that_read_values(run, loss):
+    result = run("model = mlp().cuda()", f"train(model, lambda: (lambda y: {loss})(model(batch())))")
+    assert result["peakMiB"] == pytest.approx(ADAMW_MIB, abs=3)
 
 
 def test_weights_loaded_onto_the_gpu_count_while_the_script_holds_them(run):

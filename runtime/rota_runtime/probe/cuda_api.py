@@ -151,10 +151,18 @@ def _install_one_process_group() -> None:
             is_nccl_available=_answer(True),
             barrier=_answer(None),
         )
+    vars(torch.multiprocessing).update(spawn=_run_here, start_processes=_run_here)
     for name in ("__init__", "_pre_forward"):  # where C++ makes the gradient buckets
         setattr(DistributedDataParallel, name, _allocating_on_gpu(getattr(DistributedDataParallel, name)))
     # With a device id, the logger would time the passes with CUDA events.
     Logger.set_runtime_stats_and_log = _answer(None)  # type: ignore[method-assign]
+
+
+def _run_here(fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> None:
+    """For scripts that start a process for each GPU themselves."""
+    if nprocs != 1:
+        refuse(f"the script starts {nprocs} processes, and the probe has one GPU")
+    fn(0, *args)
 
 
 def _allocating_on_gpu(method: Callable[..., Any]) -> Callable[..., Any]:

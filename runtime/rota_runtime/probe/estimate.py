@@ -11,7 +11,7 @@ from rota_runtime.probe.allocator import EMPTY_CACHE, MIB, CachingAllocator, Eve
 
 CONTEXT_MIB = 800  # the CUDA context, loaded kernels and library handles: 750 to 796 on an H100
 COMMUNICATOR_MIB = 512  # NCCL's buffers, outside the allocator: an allowance, not a measurement
-MARGIN = 0.08  # for kernels' temporaries that are not modelled: one request more can cost a whole segment
+MARGIN = 0.05  # for kernels' temporaries that are not modelled
 SETTLING_STEPS = 4
 DRAWS, WORKSPACE_SCALES = 8, (0, 0.5, 1, 2)
 
@@ -26,17 +26,23 @@ class Recording:
 
 
 def estimate(recording: Recording) -> dict[str, int]:
-    """reserve = the most that any replay took, with a margin, + the spread between replays + what CUDA itself takes."""
+    """reserve = the most that any replay took + a margin + what CUDA itself takes.
+
+    The margin grows with the disagreement between replays. It also holds a step's largest request once more: a few
+    bytes more somewhere can leave no block for that request, and it then takes a segment of its own.
+    """
     events = [*recording.events, *_later_steps(recording)]
     replays = [_replay(events, rising_addresses=rising) for rising in (False, True)]
     peak_bytes = max(replay.peak_allocated for replay in replays)
     if any(event.estimated for event in events):
         replays += [_replay(_other_workspaces(events, draw), rising_addresses=draw % 2 == 0) for draw in range(DRAWS)]
     least, *_, most = sorted(replay.peak_reserved for replay in replays)
+    largest_request = max(event.nbytes for event in recording.events[recording.last_step :])
+    margin = MARGIN * most + (most - least) + largest_request
     outside_mib = CONTEXT_MIB + COMMUNICATOR_MIB * recording.communicates
     return {
         "peakMiB": math.ceil(peak_bytes / MIB),
-        "reserveMiB": math.ceil((most * (1 + MARGIN) + most - least) / MIB + outside_mib),
+        "reserveMiB": math.ceil((most + margin) / MIB + outside_mib),
         "flopsPerStep": recording.flops_per_step,
     }
 

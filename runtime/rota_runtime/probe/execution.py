@@ -111,6 +111,7 @@ def execute(script: Path, arguments: list[str], scratch: Path, high_placeholders
     checkpoints.install(overlay)
     overlay.install()
     _forget_parameters()
+    torch.distributions.Distribution.set_default_validate_args(False)  # they would judge placeholders
     modes.enter_everywhere()
     try:
         runpy.run_path(str(script), run_name="__main__")

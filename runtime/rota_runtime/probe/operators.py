@@ -24,7 +24,7 @@ aten = torch.ops.aten
 COMPUTED_GPU_FLOAT_BYTES = 16 * MIB
 COMPUTED_GPU_INTEGER_BYTES = 128 * MIB
 COMPUTED_FLOPS = 10**8
-VALUE_BUDGET_BYTES = 256 * MIB
+VALUE_BUDGET_BYTES = 384 * MIB
 
 _BLANK = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided}
 _BLANK |= {aten.zeros, aten.zeros_like, aten.new_zeros}
@@ -129,7 +129,8 @@ def _update(
     """An operator that works in place or has an `out` argument."""
     written = [args[at] if at < len(args) else kwargs.get(name) for at, name in _traits(op).written]
     targets = tensors_in(written)
-    known = known and all(_is_affordable(storage.uncounted_bytes(x), x.is_floating_point(), gpu) for x in targets)
+    floating = any(target.is_floating_point() for target in targets)
+    known = known and _is_affordable(sum(map(storage.uncounted_bytes, targets)), floating, gpu)
     if any(name in kwargs for _, name in _traits(op).written) or op.overloadpacket is aten.addmm_:
         ledger.flops += _size_outputs(op, args, kwargs, targets, known) * gpu
     if known or _is_scalar_arithmetic(op, inputs):
@@ -166,11 +167,7 @@ def _create(
     """An operator that returns new tensors."""
     if known and (_traits(op).sized_by_values or not op._schema.returns or _is_host_data(inputs, gpu)):
         return _compute(op, args, kwargs)
-    if op is aten.index.Tensor:
-        args = (args[0], _masks_to_positions(args[1]))
-    if op is aten.masked_select.default:
-        source, mask = torch.broadcast_tensors(*args)
-        op, args = aten.index.Tensor, (source, _masks_to_positions([mask]))
+    op, args = _sized_by_shapes(op, args)
     try:
         outcome = infer(op, args, kwargs) if known else _infer_or_refuse(op, args, kwargs)
     except (NotImplementedError, RuntimeError):
@@ -212,6 +209,20 @@ def _compute(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     for output in tensors_in([result]):
         storage.count_values(output)
     return result
+
+
+def _sized_by_shapes(op: OpOverload, args: tuple[Any, ...]) -> tuple[OpOverload, tuple[Any, ...]]:
+    """Meta kernels can't read masks and lengths, even known ones. This gives a call that they can answer."""
+    if op is aten.index.Tensor:
+        return op, (args[0], _masks_to_positions(args[1]))
+    if op is aten.masked_select.default:
+        source, mask = torch.broadcast_tensors(*args)
+        return aten.index.Tensor, (source, _masks_to_positions([mask]))
+    if op is aten._ctc_loss.Tensor and all(map(storage.is_known, args[2:4])):
+        return aten._ctc_loss.default, (*args[:2], args[2].tolist(), args[3].tolist(), *args[4:])
+    if op.overloadpacket is aten._ctc_loss_backward:
+        return aten.clone.default, (args[1],)
+    return op, args
 
 
 def _masks_to_positions(indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:

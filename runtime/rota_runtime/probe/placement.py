@@ -36,6 +36,8 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     device = kwargs.get("device")
     if device is None and default_device.CURRENT_DEVICE and func in default_device._device_constructors():
         device = default_device.CURRENT_DEVICE
+    if device is None and func is Tensor.new_tensor and on_gpu(args[0]):
+        device = GPU
     if kwargs.get("pin_memory"):
         kwargs = kwargs | {"pin_memory": False}
     if device is None:

@@ -25,7 +25,7 @@ class Ledger:
         self.events: list[Event] = []
         self.keys = count()
         self.flops = 0
-        self.value_bytes = 0
+        self.value_bytes = 0  # all that was ever computed: a budget of time as well as of RAM
         self.communicates = False
         self.read_unknown = False
         self.high_placeholders = False
@@ -65,17 +65,6 @@ class GpuBlock:
             self._record(Event(self._key))
 
 
-class _Values:
-    """RAM spent on true values, for as long as this object lives."""
-
-    def __init__(self, nbytes: int) -> None:
-        self._nbytes, self._ledger = nbytes, ledger
-        ledger.value_bytes += nbytes
-
-    def __del__(self) -> None:
-        self._ledger.value_bytes -= self._nbytes
-
-
 def _notes(tensor: torch.Tensor) -> dict[str, Any]:
     """PyTorch keeps one Python object for a storage while any tensor uses it, so notes on it share its lifetime."""
     try:
@@ -110,8 +99,9 @@ def uncounted_bytes(tensor: torch.Tensor) -> int:
 
 
 def count_values(tensor: torch.Tensor) -> None:
-    if (nbytes := uncounted_bytes(tensor)) >= UNTOUCHED_BYTES:
-        _notes(tensor)["values"] = _Values(nbytes)
+    if tensor.is_floating_point() and (nbytes := uncounted_bytes(tensor)) > UNTOUCHED_BYTES:
+        _notes(tensor)["values"] = True
+        ledger.value_bytes += nbytes
 
 
 def forget(tensor: torch.Tensor) -> None:
