@@ -22,7 +22,7 @@ from rota_runtime.parallel.blocks import Stack, find_stacks, has_batch_statistic
 from rota_runtime.parallel.engine import Engine, Loss, Pass, evaluating
 from rota_runtime.parallel.replicated import Replicated
 from rota_runtime.parallel.sharded import Sharded, whole
-from rota_runtime.run import Run, Saving
+from rota_runtime.run import SAVE_SECONDS, Run, Saving
 from rota_runtime.samples import Batches, Collate, Loader, Order, count_samples
 from rota_runtime.state import State, fingerprint, named_tensors
 
@@ -53,7 +53,7 @@ class Job:
         *,
         micro_batch: int | None = None,
         checkpoint_dir: str | os.PathLike[str] | None = None,
-        save_every_seconds: float = 300,
+        save_every_seconds: float = SAVE_SECONDS,
         save_every_steps: int | None = None,
         seed: int | None = None,
         plan: Plan | None = None,

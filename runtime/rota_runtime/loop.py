@@ -17,7 +17,7 @@ from rota_runtime.membership import Member, Membership
 from rota_runtime.parallel.engine import Engine
 from rota_runtime.parallel.replicated import Replicated
 from rota_runtime.run import Run
-from rota_runtime.samples import Loader, part_of, reseed
+from rota_runtime.samples import Loader, part_of
 
 # The columns of a report.
 SIGNALLED, OVERDUE, SAVE, PROPOSES, LIMIT = range(5)
@@ -64,14 +64,10 @@ class Loop:
                 self._meter.begin(len(part), timed=not unusual)
                 self._regrouped = False
                 batch = next(batches)
-                seed = reseed(run.order.seed, run.step, part.start, 1)
-                if self._gang.device.type == "cuda":
-                    torch.cuda.manual_seed(seed)
+                run.reseed(part)
                 yield batch
                 self._between_steps()
-            run.save()
-            if run.stop_signal.received:  # The pod is about to be killed: the next attempt runs the script's ending.
-                run.stop()
+            run.finish()
 
     def report(self) -> None:
         """Send this step's report. It travels while the optimiser steps."""

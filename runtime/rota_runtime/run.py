@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
+import torch
 
 from rota_runtime import environment, location
 from rota_runtime.checkpoints import Checkpoints, Manifest
@@ -15,9 +16,11 @@ from rota_runtime.errors import STOPPED, RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.log import log
 from rota_runtime.progress import Progress
-from rota_runtime.samples import Order
+from rota_runtime.samples import Order, reseed
 from rota_runtime.state import State
 from rota_runtime.stopping import StopSignal
+
+SAVE_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,12 @@ class Run:
         self._agree()
         self._state.hand_over(self._gang, receiving=receiving)
 
+    def reseed(self, part: range) -> None:
+        """Make the step's randomness, such as dropout, the same whether or not the run was restarted."""
+        seed = reseed(self.order.seed, self.step, part.start, 1)
+        if self._gang.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
     def complete_step(self) -> None:
         self.progress.end_step()
         self.progress.step += 1
@@ -92,6 +101,12 @@ class Run:
         if self._checkpoints is not None and self.step != self._saved_step:
             self._checkpoints.save(self._manifest(), self._state, self._gang)
         self._saved_step, self._saved_at = self.step, time.monotonic()
+
+    def finish(self) -> None:
+        """Save the last step. A pod that is about to be killed leaves the script's ending to the next attempt."""
+        self.save()
+        if self._gang.exchange([self.stop_signal.received])().any():
+            self.stop()
 
     def stop(self) -> NoReturn:
         """Save and exit, so that what the script does after its last step does not run."""

@@ -4,7 +4,6 @@ The order is one endless stream of epochs that depends on the seed alone. Step s
 (s + 1) * batch of it, whatever the size and plan, so the step number is all that a resume needs.
 """
 
-import os
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from rota_runtime.errors import RotaError
+from rota_runtime.stopping import leave_process_group
 
 Collate = Callable[[list[Any]], Any]
 
@@ -112,15 +112,10 @@ class Loader:
             num_workers=self.workers,
             collate_fn=_unchanged,
             pin_memory=self.pin_memory,
-            worker_init_fn=_leave_process_group,
+            worker_init_fn=leave_process_group,
         )
         return iter(loader)
 
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _leave_process_group(_worker: int) -> None:
-    # torchrun signals the whole group, and a loader that dies of it would crash the last save.
-    os.setpgid(0, 0)

@@ -2,11 +2,14 @@
 
 import os
 import signal
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
+
+_displaced: dict[int, Any] = {}
+"""The script's own handlers, while the signals are caught."""
 
 
 class StopSignal:
@@ -24,22 +27,40 @@ class StopSignal:
     @contextmanager
     def caught(self) -> Iterator[None]:
         """Catch SIGTERM and Ctrl-C. A second Ctrl-C interrupts at once."""
-        owner = os.getpid()
-
-        def note(number: int, _frame: FrameType | None) -> None:
-            if os.getpid() != owner:  # A forked child, such as a pool's worker, must stay killable.
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            elif not self.received:
-                self._received_at = time.monotonic()
-            elif number == signal.SIGINT:
-                raise KeyboardInterrupt
-
-        previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
+        _displaced.update({number: signal.signal(number, self._note) for number in (signal.SIGTERM, signal.SIGINT)})
+        exiting = False
         try:
             yield
+        except SystemExit:
+            exiting = True  # A late signal must not cut the exit short.
+            raise
         finally:
-            # Once stopping, a repeated signal must not cut the exit short.
-            if not self.received and threading.current_thread() is threading.main_thread():
-                for number, handler in previous.items():
-                    signal.signal(number, handler)
+            if not exiting:
+                _restore_handlers()
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        if not self.received:
+            self._received_at = time.monotonic()
+        elif number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+
+def leave_process_group(_worker: int = 0) -> None:
+    """torchrun signals the whole group, and a DataLoader's worker that died of it would crash the last save."""
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+
+
+def _restore_handlers() -> None:
+    while _displaced:
+        signal.signal(*_displaced.popitem())
+
+
+def _shield_child() -> None:
+    """Covers the script's own loaders too, such as one for evaluation."""
+    if _displaced:
+        leave_process_group()
+        _restore_handlers()
+
+
+os.register_at_fork(after_in_child=_shield_child)

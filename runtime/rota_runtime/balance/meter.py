@@ -27,7 +27,8 @@ class Meter:
         self._timings: list[Timing] = []
         self._memory_use = 0.0
         self._memory_read_at = -_MEMORY_SECONDS
-        self._fixed_mib = float("inf")
+        # A process's resident memory keeps what activations took, so only a reading before any step shows the rest.
+        self._fixed_mib = float("inf") if self._on_gpu else devices.memory(device).now_mib
         self._planned = self._largest = self._limit = self._steps = 0
 
     def begin(self, samples: int, *, timed: bool) -> None:

@@ -156,3 +156,31 @@ class Pipeline:
             total = (lambda output, _target: output.sum()) if training else None
             self._schedules[training] = signature, kind(stage, len(micro_batches), total, scale_grads=False)
         return self._schedules[training][1]
+
+
+class ClippingGuard:
+    """Refuses a script's own clipping, which would go by one stage's norm in place of the model's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._noted: list[int] = []
+        # Stock clipping leaves no trace in a sharded gradient's version, so it is stopped where it takes the norm.
+        vars(nn.utils.clip_grad)["_get_total_norm"] = self._refuse
+
+    def note(self) -> None:
+        """The gradients are as they should be."""
+        self._noted = self._versions()
+
+    def check(self, *_call: object) -> None:
+        if self._noted and self._versions() != self._noted:
+            self._refuse()
+        self._noted = []  # A first optimiser may clear its gradients before a second one steps.
+
+    def _versions(self) -> list[int]:
+        return [parameter.grad._version for parameter in self._model.parameters() if parameter.grad is not None]
+
+    def _refuse(self, *_call: object) -> NoReturn:
+        raise RotaError(
+            "the script changes the gradients itself, but in a pipeline each process has only its own stage's: "
+            "clip with job.clip_grad_norm_()"
+        )

@@ -18,7 +18,7 @@ from rota_runtime.errors import RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.parallel import blocks
 from rota_runtime.parallel.engine import Engine, Loss, Pass, score, weighted
-from rota_runtime.parallel.pipeline import Pipeline
+from rota_runtime.parallel.pipeline import ClippingGuard, Pipeline
 from rota_runtime.parallel.tensor import TensorParallel
 from rota_runtime.state import Tensors
 
@@ -51,14 +51,14 @@ class Sharded(Engine):
         if self._pipeline:
             self._pipeline.watch_output()
         self._reshard = [module for module in self._root.modules() if isinstance(module, FSDPModule)]
-        self._gradient_versions: list[int] = []
+        self._guard = ClippingGuard(model) if self._pipeline else None
 
     def adapt(self, optimizer: Optimizer) -> None:
         if self._tensor:  # Kernels over many tensors raise on a mix of split and whole ones.
             for group in optimizer.param_groups:
                 group.update({choice: False for choice in ("foreach", "fused") if choice in group})
-        if self._pipeline:
-            optimizer.register_step_pre_hook(self._refuse_foreign_clipping)
+        if self._guard:
+            optimizer.register_step_pre_hook(self._guard.check)
 
     def micro_batch_count(self, wanted: int, sizes: list[int]) -> int:
         count = min(wanted, *sizes)  # FSDP hangs unless every replica runs as many.
@@ -83,7 +83,8 @@ class Sharded(Engine):
             self._sum_gradients(list(self.model.parameters()), "data")
         if self._tensor and not self._tensor.checked:
             self._tensor.check_gradients()
-        self._note_gradient_versions()
+        if self._guard:
+            self._guard.note()
         dist.all_reduce(total)
         return total / self._plan.tensor
 
@@ -109,7 +110,8 @@ class Sharded(Engine):
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
         for gradients in by_copies.values():
             torch._foreach_mul_(gradients, factor.to(gradients[0].device))
-        self._note_gradient_versions()
+        if self._guard:
+            self._guard.note()
         return norm
 
     def gather_stages(self, own: Tensors) -> list[Tensors]:
@@ -162,21 +164,6 @@ class Sharded(Engine):
         for gradient, carried, summing in pending:
             summing.wait()
             _local(gradient).copy_(carried)
-
-    def _versions(self) -> list[int]:
-        return [parameter.grad._version for parameter in self.model.parameters() if parameter.grad is not None]
-
-    def _note_gradient_versions(self) -> None:
-        if self._pipeline:
-            self._gradient_versions = self._versions()
-
-    def _refuse_foreign_clipping(self, *_call: object) -> None:
-        if self._gradient_versions and self._versions() != self._gradient_versions:
-            raise RotaError(
-                "the script changed the gradients itself, but in a pipeline each process sees only its own stage's: "
-                "clip with job.clip_grad_norm_(), and use bfloat16 in place of a GradScaler"
-            )
-        self._gradient_versions = []  # A first optimiser may clear its gradients before a second one steps.
 
 
 def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
