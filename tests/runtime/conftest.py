@@ -1,6 +1,8 @@
 import pytest
 
-from benchmarks.gangs import Workers
+from benchmarks.gangs import PRELOADED, Workers
+
+PRELOADED += ["pytest", "rota_runtime.huggingface", "transformers.models.llama.modeling_llama"]
 
 
 @pytest.fixture

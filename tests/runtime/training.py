@@ -119,7 +119,7 @@ class Training:
     stop_after: int | None = None
     """The last rank sends its process group SIGTERM during this step."""
     paced: bool = False
-    """Take a tenth of a second for a step until the file `hurry` exists."""
+    """Until the file `hurry` exists each step is slower than the last, so a busy machine does not run out of steps."""
     seconds_per_sample: float = 0.0
 
     def but(self, **changes):
@@ -155,7 +155,7 @@ class Training:
             result = {"loss": loss.item(), "norm": norm.item(), "ids": batch["id"].tolist()}
             append_line(Path("steps.jsonl"), step=job.step, **result, **place)
             if self.paced and not Path("hurry").exists():
-                time.sleep(0.1)
+                time.sleep(0.03 * 1.05**job.step)
         held_out = job.evaluate(token_loss, dataset()[:23], weight=count_tokens)
         weights = job.full_state_dict()
         if job.rank == 0:
@@ -167,7 +167,7 @@ def logged(folder):
     return read_lines(folder / "steps.jsonl")
 
 
-def assert_matches_reference(folder, training, *, repeats=False):
+def assert_matches_reference(folder, training, *, repeats=False, vanished=False):
     """Every process saw the reference's losses, and each step's samples were used once, in order."""
     history, model = reference(training.kind, training.steps)
     lines = logged(folder)
@@ -179,6 +179,8 @@ def assert_matches_reference(folder, training, *, repeats=False):
         of_step = [line for line in lines if line["step"] == step]
         last = sorted(of_step[-of_step[-1]["size"] :], key=lambda line: line["rank"])
         assert repeats or len(last) == len(of_step), f"step {step} ran twice"
+        if vanished and len(last) < last[0]["size"]:
+            continue  # A process was killed before it logged this step.
         by_replica = dict.fromkeys(tuple(line["ids"]) for line in last)
         assert [index for part in by_replica for index in part] == ids
     with torch.no_grad():

@@ -1,0 +1,117 @@
+"""The balancing rules on made-up workers, whose times are known exactly."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rota_runtime.balance.balancer import Balancer
+from rota_runtime.balance.forecast import Timing
+from rota_runtime.balance.saturation import SaturationForecaster, batch_limit
+from rota_runtime.balance.speed import SpeedForecaster
+from rota_runtime.devices import Memory
+
+KINDS = [SpeedForecaster, SaturationForecaster]
+
+
+class Simulation:
+    def __init__(self, kind, workers, global_batch, limits=None, noise=0.02, enabled=True):
+        self.balancer = Balancer(global_batch, workers, enabled=enabled)
+        self.forecasters = [kind() for _ in range(workers)]
+        self.limits = np.array(limits or [global_batch] * workers, dtype=float)
+        self.random, self.noise = np.random.default_rng(0), noise
+
+    def run(self, steps, seconds_for):
+        """The step time that the sizes give after `steps` steps."""
+        for _ in range(steps):
+            sizes = self.balancer.sizes
+            seconds = seconds_for(np.array(sizes)) * self.random.lognormal(0, self.noise, len(sizes))
+            for forecaster, size, each in zip(self.forecasters, sizes, seconds, strict=True):
+                forecaster.observe(Timing(size, each))
+            forecasts = [each.forecast(size) for each, size in zip(self.forecasters, sizes, strict=True)]
+            self.balancer.update(np.array(forecasts), self.limits)
+        return seconds_for(np.array(self.balancer.sizes)).max()
+
+
+def costs(*per_sample):
+    return lambda sizes: sizes * np.array(per_sample)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_settles_within_ten_steps_of_a_lasting_change_and_returns_to_even(kind):
+    gang = Simulation(kind, 4, 256)
+    gang.run(100, costs(1, 1, 1, 1))
+    assert gang.balancer.sizes == [64] * 4
+    assert gang.run(10, costs(1, 3, 1, 1.2)) < 1.06 * 256 / (2 + 1 / 3 + 1 / 1.2)
+    assert gang.run(10, costs(1, 1, 1, 1)) < 1.06 * 64
+    assert gang.balancer.slow == []
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("usual", [(1, 1), (1, 2)])
+def test_a_spike_of_one_step_moves_nothing(kind, usual):
+    gang = Simulation(kind, 2, 60, noise=0)
+    gang.run(50, costs(*usual))
+    before = gang.balancer.sizes
+    for seconds_for in [costs(20, usual[1])] + [costs(*usual)] * 8:
+        gang.run(1, seconds_for)
+        assert gang.balancer.sizes == before
+
+
+def test_narx_takes_over_only_where_it_foresees_better():
+    periodic, noisy, errors = SpeedForecaster(), SpeedForecaster(), []
+    for step, jitter in enumerate(np.random.default_rng(0).lognormal(0, 0.1, 400)):
+        busy = step % 6 < 3
+        seconds = 2.0 if busy else 1.0
+        errors.append(abs(periodic.forecast(1).seconds - seconds))
+        periodic.observe(Timing(1, seconds, cpu_use=0.5 if busy else 1.0))
+        noisy.observe(Timing(1, jitter))
+    assert periodic.trusts_narx
+    assert max(errors[-30:]) < 0.1
+    assert not noisy.trusts_narx
+
+
+def test_an_unsaturated_gpu_takes_more_than_its_speed_suggests():
+    gang = Simulation(SaturationForecaster, 2, 128)
+    # Equal batches take 40 and 64: in proportion to speed the split would be 79 to 49, and take 49.
+    assert gang.run(20, lambda sizes: np.array([max(40, sizes[0] / 3), sizes[1]])) < 43
+
+
+def test_a_gpu_that_is_slow_at_any_batch_is_reported_and_not_drained():
+    gang = Simulation(SaturationForecaster, 4, 256)
+    gang.run(60, lambda sizes: np.maximum([30, 30, 30, 90], sizes / 4))
+    assert gang.balancer.slow == [3]
+    assert gang.balancer.sizes[3] > 8
+
+
+@pytest.mark.parametrize(("cost", "enabled", "slow"), [(10, True, [2]), (2, True, []), (2, False, [2])])
+def test_which_cpu_workers_are_not_worth_keeping(cost, enabled, slow):
+    gang = Simulation(SpeedForecaster, 3, 120, enabled=enabled)
+    gang.run(10, costs(1, 1, cost))
+    assert gang.balancer.slow == []
+    gang.run(50, costs(1, 1, cost))
+    assert gang.balancer.slow == slow
+    gang.run(60, costs(1, 1, 1))
+    assert gang.balancer.slow == []
+
+
+def test_the_batch_limit_extrapolates_only_what_grows_with_the_batch():
+    assert batch_limit(10, 4000, Memory(0, 6000, 20_000)) == 65
+    assert batch_limit(10, 4000, Memory(0, 6000, 6100)) == 10
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    kind=st.sampled_from(KINDS),
+    workers=st.lists(st.tuples(st.floats(0.01, 100), st.floats(0, 100), st.integers(0, 300)), min_size=1, max_size=9),
+    spare=st.integers(0, 500),
+)
+def test_sizes_always_sum_to_the_global_batch_within_the_limits(kind, workers, spare):
+    slopes, floors, limits = map(list, zip(*workers, strict=True))
+    total = len(workers) + spare
+    gang = Simulation(kind, len(workers), total, limits, noise=0.2)
+    ceilings = np.maximum(limits, gang.balancer.sizes)
+    for _ in range(15):
+        gang.run(1, lambda sizes: np.maximum(floors, sizes * slopes))
+        assert sum(gang.balancer.sizes) == total
+        assert all(1 <= size <= ceiling for size, ceiling in zip(gang.balancer.sizes, ceilings, strict=True))

@@ -1,0 +1,181 @@
+"""The stored format, and which checkpoint a run may pick up. These run in this process, as under plain `python`."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+import rota_runtime as rota
+from benchmarks.gangs import exit_codes, output
+from rota_runtime import stopping
+from tests.runtime.training import Training
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+"""Written by release 0.1 from `train(stop_after=3)`, on two processes under ZeRO-3. Never regenerate it."""
+
+
+@pytest.fixture(autouse=True)
+def _as_a_script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("first")
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    yield
+    stopping._restore_handlers()
+
+
+def train(
+    steps=6, stop_after=None, width=3, global_batch=4, samples=10, lr=0.1, optimizer=torch.optim.AdamW, **options
+):
+    """The losses, by step. No random numbers are drawn, so every release of torch starts from the same weights."""
+    model = nn.Linear(2, width)
+    nn.utils.vector_to_parameters(torch.linspace(-1, 1, 3 * width), model.parameters())
+    job = rota.Job(model, global_batch, seed=5, **options)
+    optimizer = optimizer(model.parameters(), lr)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    losses = {}
+    for batch in job.batches(torch.arange(2.0 * samples).reshape(-1, 2).cos(), steps, optimizer, schedule):
+        if job.step + 1 == stop_after:
+            os.kill(os.getpid(), signal.SIGTERM)
+        losses[job.step] = job.backward(lambda model, rows: model(rows).square().mean(), batch).item()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return losses
+
+
+def stopped(**options):
+    with pytest.raises(SystemExit) as stop:
+        train(stop_after=3, **options)
+    assert stop.value.code == 143
+    stopping._restore_handlers()
+
+
+def test_a_format_1_checkpoint_still_resumes():
+    shutil.copytree(FORMAT_1, "old")
+    whole = train(checkpoint_dir="new")
+    assert train(checkpoint_dir="old") == pytest.approx({step: whole[step] for step in (3, 4, 5)}, abs=1e-6)
+
+
+def test_what_is_written_today_is_format_1():
+    """If this fails, raise FORMAT, keep reading format 1, and pin the new one beside it."""
+    stopped(checkpoint_dir="new")
+    new, old = Path("new/step-000000003"), FORMAT_1 / "step-000000003"
+    assert (new / "rota.json").read_text() == (old / "rota.json").read_text()
+    keys = [set(dcp.FileSystemReader(path).read_metadata().state_dict_metadata) for path in (new, old)]
+    assert keys[0] == keys[1] >= {"model/weight", "optimizer0/tensor/exp_avg/weight"}
+    assert set(torch.load(new / "objects.pt")) == set(torch.load(old / "objects.pt"))
+
+
+def test_a_later_format_is_refused():
+    shutil.copytree(FORMAT_1, "later")
+    Path("later/step-000000003/rota.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(rota.RotaError, match="needs a newer rota-runtime"):
+        train(checkpoint_dir="later")
+
+
+@pytest.mark.parametrize("name", ["rota.json", ".metadata", "__0_0.distcp", "objects.pt"])
+def test_a_damaged_checkpoint_is_named_and_nothing_is_deleted(name):
+    stopped(checkpoint_dir="run", save_every_steps=2)
+    Path("run/step-000000003", name).write_bytes(b"{")
+    with pytest.raises(rota.RotaError, match=r"can't read the checkpoint .*step-000000003"):
+        train(checkpoint_dir="run")
+    Path("run/step-000000003").rename("damaged")
+    assert min(train(checkpoint_dir="run")) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"width": 4}, "model"),
+        ({"global_batch": 8}, "globalBatch"),
+        ({"samples": 11}, "samples"),
+        ({"optimizer": torch.optim.SGD}, "optimizers"),
+        ({"lr": 0.2}, "learning rates"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused(change, named):
+    stopped(checkpoint_dir="shared")
+    with pytest.raises(rota.RotaError, match=f"{named}.*another run's"):
+        train(checkpoint_dir="shared", **change)
+
+
+def test_by_default_only_the_same_script_and_arguments_resume(monkeypatch):
+    stopped()
+    monkeypatch.setattr(sys, "argv", ["train.py", "--other"])
+    assert min(train()) == 0
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    assert min(train()) == 3
+    Path("train.py").write_text("edited")
+    assert min(train()) == 0
+
+
+def test_jobs_that_share_a_folder_and_a_name_keep_apart_unless_told(monkeypatch):
+    for name, value in {"ROTA_JOB": "bert", "ROTA_JOB_UID": "one", "ROTA_CHECKPOINT_DIR": "volume"}.items():
+        monkeypatch.setenv(name, value)
+    stopped()
+    monkeypatch.setenv("ROTA_JOB_UID", "two")
+    assert min(train()) == 0
+    monkeypatch.setenv("ROTA_RUN", "bert.one")
+    assert min(train()) == 3
+    monkeypatch.setenv("ROTA_RUN", "../elsewhere")
+    with pytest.raises(rota.RotaError, match="ROTA_RUN"):
+        train()
+
+
+def test_only_a_job_that_is_not_resumable_may_have_no_checkpoint_folder(monkeypatch):
+    monkeypatch.setenv("ROTA_JOB_UID", "one")
+    monkeypatch.setenv("ROTA_RESUMABLE", "1")
+    with pytest.raises(rota.RotaError, match=r"spec\.checkpointDir"):
+        train()
+    monkeypatch.setenv("ROTA_RESUMABLE", "0")
+    assert len(train()) == 6
+    assert not Path("checkpoints").exists()
+
+
+def test_saves_also_come_by_the_clock():
+    with pytest.raises(ZeroDivisionError):
+        train(checkpoint_dir="run", save_every_seconds=0, optimizer=FailsAtStepFour)
+    assert sorted(path.name for path in Path("run").iterdir()) == ["step-000000002", "step-000000003"]
+
+
+class FailsAtStepFour(torch.optim.Optimizer):
+    """It also keeps a plain number in its state, as some optimisers do."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    def step(self):
+        state = self.state[self.param_groups[0]["params"][0]]
+        state["steps"] = state.get("steps", 0) + 1
+        return 1 / (state["steps"] - 4)
+
+
+def test_plain_numbers_in_an_optimisers_state_survive():
+    stopped(checkpoint_dir="run", optimizer=FailsAtStepFour)
+    with pytest.raises(ZeroDivisionError):
+        train(steps=4, checkpoint_dir="run", optimizer=FailsAtStepFour)
+
+
+def test_a_folder_that_cannot_be_written_fails_before_the_first_step():
+    with pytest.raises(rota.RotaError, match="can't write checkpoints"):
+        train(checkpoint_dir="train.py/below")
+
+
+def blind_to_the_folder():
+    if os.environ["RANK"] == "1":
+        Path.exists = lambda _path: False
+    Training()()
+
+
+def test_storage_that_is_not_shared_fails_before_the_first_step(workers):
+    gang = workers.gang(blind_to_the_folder, 2)
+    assert exit_codes(gang) == [1, 1]
+    assert "rank 1 does not see rank 0's" in output(gang)
+    assert not (workers.folder / "steps.jsonl").exists()

@@ -1,0 +1,195 @@
+"""The test plays the operator: it starts pods and publishes memberships, as docs/worker-contract.md says."""
+
+import os
+import signal
+import urllib.request
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.gangs import exit_codes, finish, free_port, output, wait_for
+from rota_runtime.checkpoints import Checkpoints
+from rota_runtime.errors import LEFT, STOPPED
+from rota_runtime.membership import Member
+from tests.runtime.training import Training, assert_matches_reference, logged
+
+TRAINING = Training("sgd", steps=120, paced=True)
+
+
+class Operator:
+    def __init__(self, workers):
+        self.workers = workers
+        self.port = free_port()
+        self.pods = {}
+        self.number = 0
+
+    def start(self, name, processes=1, work=TRAINING, **variables):
+        self.pods[name] = self.workers.pod(work, name, processes, ROTA_PROGRESS_PORT=self.port, **variables)
+
+    def publish(self, pods, **options):
+        self.number += 1
+        self.workers.publish(self.number, pods, **options)
+
+    def resize(self, pods, **options):
+        """Publish, and wait until the new gang has taken a step."""
+        self.publish(pods, **options)
+        wait_for(lambda: self.metrics(pods[0]).get("rota_membership") == self.number, f"membership {self.number}")
+        self.await_step(pods[0])
+
+    def await_step(self, pod):
+        step = self.metrics(pod)["rota_steps_completed"]
+        wait_for(lambda: self.metrics(pod)["rota_steps_completed"] > step, "a step")
+
+    def metrics(self, pod):
+        assert self.pods[pod][0].is_alive(), output(self.pods[pod])
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with suppress(OSError), direct.open(f"http://{self.workers.address(pod)}:{self.port}/metrics") as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+            return {":".join([s.name, *s.labels.values()]): s.value for family in families for s in family.samples}
+        return {}
+
+    def signal(self, pod, number):
+        for process in self.pods[pod]:
+            os.killpg(process.pid, number)
+
+    def finish(self, pods):
+        (self.workers.folder / "hurry").touch()
+        finish([process for pod in pods for process in self.pods[pod]])
+
+    def found(self, pods, **variables):
+        for pod in pods:
+            self.start(pod, **variables)
+        self.resize(pods)
+
+    def restart_and_finish(self):
+        """The next attempt. No step is lost or repeated."""
+        (self.workers.folder / "hurry").touch()
+        finish(self.workers.gang(TRAINING, 1))
+
+
+@pytest.fixture
+def operator(workers):
+    return Operator(workers)
+
+
+def saved_steps(workers):
+    return Checkpoints(workers.folder / "checkpoints").steps()
+
+
+@pytest.mark.parametrize(("kind", "num_workers"), [("sgd", 0), ("adamw", 1)])
+def test_a_gang_grows_loses_rank_0_and_swaps_a_pod_without_restarting(workers, operator, kind, num_workers):
+    training = TRAINING.but(kind=kind, num_workers=num_workers)
+    operator.found("a", work=training)
+    operator.start("b", 2, training)
+    operator.start("c", 2, training)
+    operator.resize("abc", accumulation=2)
+    operator.resize("bc")
+    finish(operator.pods["a"], LEFT)
+    operator.start("d", 1, training)
+    operator.resize("cd", accumulation=3)
+    finish(operator.pods["b"], LEFT)
+    wait_for(lambda: "rota_steps_per_second" in operator.metrics("c"), "a speed")
+    metrics = operator.metrics("c")
+    assert metrics["rota_steps_total"] == 120
+    assert {"rota_loss", "rota_last_stall_seconds:grow", "rota_last_stall_seconds:shrink"} <= set(metrics)
+    assert saved_steps(workers) == []
+
+    operator.finish("cd")
+    assert_matches_reference(workers.folder, training)
+    lines = logged(workers.folder)
+    assert list(dict.fromkeys(line["size"] for line in lines)) == [1, 5, 4, 3]
+    assert len({line["pid"] for line in lines}) == 6
+
+
+def test_a_preempted_pod_leaves_and_the_rest_go_on(workers, operator):
+    operator.found("abc", ROTA_LEAVE_SECONDS=200)
+    operator.signal("a", signal.SIGTERM)
+    operator.await_step("b")
+    operator.resize("bc")
+    finish(operator.pods["a"], LEFT)
+    assert saved_steps(workers) == []
+    operator.finish("bc")
+    assert_matches_reference(workers.folder, TRAINING)
+
+
+@pytest.mark.parametrize(("signalled", "leave_seconds"), [("b", 1), ("ab", 1000)])
+def test_without_a_new_membership_a_signal_stops_the_gang(workers, operator, signalled, leave_seconds):
+    operator.found("ab", ROTA_LEAVE_SECONDS=leave_seconds)
+    for pod in signalled:
+        operator.signal(pod, signal.SIGTERM)
+    finish(operator.pods["a"] + operator.pods["b"], STOPPED)
+    operator.restart_and_finish()
+    assert_matches_reference(workers.folder, TRAINING)
+
+
+def test_when_rank_0_vanishes_a_survivor_saves_the_last_step(workers, operator):
+    operator.found("abc")
+    operator.signal("a", signal.SIGKILL)
+    assert exit_codes(operator.pods["b"] + operator.pods["c"]) == [1, 1]
+    assert saved_steps(workers)[-1] == max(line["step"] for line in logged(workers.folder)) + 1
+    operator.restart_and_finish()
+    assert_matches_reference(workers.folder, TRAINING, vanished=True)
+
+
+def die_when_admitted():
+    enter = Member.enter
+    Member.enter = lambda member, *given: enter(member, *given) if member.current else os._exit(9)
+    TRAINING()
+
+
+def test_a_newcomer_that_dies_at_the_door_costs_a_restart_but_no_step(workers, operator):
+    operator.found("a", ROTA_REGROUP_SECONDS=2)
+    operator.start("b", work=die_when_admitted)
+    operator.publish("ab")
+    assert exit_codes(operator.pods["a"] + operator.pods["b"]) == [1, 9]
+    operator.restart_and_finish()
+    assert_matches_reference(workers.folder, TRAINING)
+
+
+def announce_waiting(name):
+    await_admission = Member.await_admission
+    Member.await_admission = lambda *given: Path(name).touch() or await_admission(*given)
+    TRAINING()
+
+
+def test_training_goes_on_past_newcomers_that_never_come_and_a_garbled_file(workers, operator):
+    operator.found("a")
+    for name in "bc":
+        operator.start(name, work=partial(announce_waiting, name))
+    workers.pod_variables("never")
+    operator.publish(["a", "b", "c", "never"])
+    wait_for(lambda: (workers.folder / "b").exists() and (workers.folder / "c").exists(), "the newcomers")
+    operator.signal("b", signal.SIGTERM)
+    finish(operator.pods["b"], LEFT)
+    (workers.folder / "membership-a").write_text('{"number": 9, "workers": []}')
+    wait_for(lambda: "is not a membership" in output(operator.pods["a"]), "the complaint")
+    operator.await_step("a")
+    operator.resize("ac")
+    operator.finish("ac")
+    assert_matches_reference(workers.folder, TRAINING)
+
+
+def test_a_newcomer_does_not_outlive_its_gang_or_pass_for_finished(workers, operator):
+    operator.found("a")
+    operator.start("b", work=partial(announce_waiting, "b"), ROTA_REGROUP_SECONDS=2)
+    workers.pod_variables("never")
+    operator.publish(["a", "b", "never"])
+    wait_for((workers.folder / "b").exists, "the newcomer")
+    operator.finish("a")
+    finish(operator.pods["b"], LEFT)
+
+
+def test_a_slow_worker_gets_a_small_batch_is_reported_and_changes_no_loss(workers, operator):
+    training = TRAINING.but(balance=True, paced=False, num_workers=1, steps=130)
+    operator.start("a", work=training.but(seconds_per_sample=0.001, paced=True))
+    operator.start("b", work=training.but(seconds_per_sample=0.08))
+    operator.resize("ab")
+    wait_for(lambda: "rota_slow_worker:b" in operator.metrics("a"), "the report")
+    assert logged(workers.folder)[-1]["sizes"][1] <= 2
+    operator.resize("a")
+    assert "rota_slow_worker:b" not in operator.metrics("a")
+    operator.finish("a")
+    assert_matches_reference(workers.folder, training)
