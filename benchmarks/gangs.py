@@ -7,7 +7,6 @@ import json
 import multiprocessing
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,8 +15,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-_PRELOADED = ["torch._dynamo", "rota_runtime.job", "rich.table"]
-TIMEOUT_SECONDS = 200
+PRELOADED = ["torch._dynamo", "rota_runtime.job"]
+"""What the server imports. Add to it before the first process starts."""
 
 
 def free_port() -> int:
@@ -25,8 +24,8 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def wait_for(condition: Callable[[], Any], what: str) -> Any:
-    deadline = time.monotonic() + TIMEOUT_SECONDS
+def wait_for(condition: Callable[[], Any], what: str, seconds: float = 200) -> Any:
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited in vain for {what}")
@@ -53,7 +52,7 @@ class Workers:
         self._store_port = free_port()
         self._pods: dict[str, dict[str, Any]] = {}
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([*_PRELOADED, *(["pytest"] if "pytest" in sys.modules else [])])
+        self._context.set_forkserver_preload(PRELOADED)
 
     def __enter__(self) -> Self:
         return self
@@ -111,10 +110,12 @@ def output(processes: Sequence[BaseProcess]) -> str:
     return "\n".join(Path(process.name).read_text() for process in processes if Path(process.name).exists())
 
 
-def finish(processes: Sequence[BaseProcess], code: int = 0) -> None:
+def finish(processes: Sequence[BaseProcess], code: int = 0, seconds: float = 200) -> None:
     """Wait for the processes, and raise with their output unless each exits with `code`."""
     with suppress(TimeoutError):
-        wait_for(lambda: {code} == (codes := {p.exitcode for p in processes}) or codes - {None, code}, "an end")
+        wait_for(
+            lambda: {code} == (codes := {p.exitcode for p in processes}) or codes - {None, code}, "an end", seconds
+        )
     if (codes := [process.exitcode for process in processes]) != [code] * len(processes):
         raise RuntimeError(f"workers ended with {codes}, not {code}:\n{output(processes)}")
 
