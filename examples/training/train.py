@@ -68,7 +68,7 @@ def options() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=os.environ.get("ROTA_STEPS", 300))
     parser.add_argument("--global-batch", type=int, default=48)
     parser.add_argument("--optimizer", choices=["adamw", "sgd"], default="adamw")
-    parser.add_argument("--step-seconds", type=float, default=0, help="pause in each step, to have time to watch")
+    parser.add_argument("--step-seconds", type=float, default=0, help="pause in each step, divided among the processes")
     parser.add_argument("--save-every-steps", type=int)
     parser.add_argument("--log-every", type=int, default=10)
     parser.add_argument("--losses", type=Path, help="append one line of JSON to this file for every step")
@@ -101,7 +101,7 @@ def main() -> None:
         if job.rank == 0 and given.losses:
             with given.losses.open("a") as losses:
                 print(json.dumps({"step": step, "loss": loss.item(), "processes": job.world_size}), file=losses)
-        time.sleep(given.step_seconds)
+        time.sleep(given.step_seconds / job.world_size)
 
     held_out_loss = job.evaluate(sorting_loss, held_out)
     if job.rank == 0:
