@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import ssl
 from collections.abc import Callable, Coroutine
@@ -20,6 +21,8 @@ from rota_scheduler.extender.timing import timed
 LOOPBACK = "127.0.0.1"
 Service = Callable[[], Coroutine[Any, Any, None]]
 
+log = logging.getLogger(__name__)
+
 
 class Listener(uvicorn.Server):
     def __init__(self, host: str, port: int, *routers: APIRouter, tls: ssl.SSLContext | None = None) -> None:
@@ -34,6 +37,7 @@ class Listener(uvicorn.Server):
             ws="none",
             lifespan="off",
             log_config=None,
+            log_level="warning",
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=120,  # kube-scheduler reuses a connection for 90 s.
@@ -42,6 +46,7 @@ class Listener(uvicorn.Server):
         config.load()
         config.ssl = tls
         super().__init__(config)
+        log.info("serving on %s://%s:%d", "https" if tls else "http", host, port)
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Signals are for all listeners at once: see `serve`."""
