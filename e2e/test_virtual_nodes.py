@@ -1,5 +1,6 @@
 """The node agent does what a kubelet would, as far as anyone can tell from the API. rota itself is off."""
 
+import json
 import subprocess
 
 import pytest
@@ -55,6 +56,29 @@ def test_the_next_attempt_goes_on_from_the_checkpoint(cluster):
     cluster.wait_for(lambda: not cluster.get("Pod", "again-1-0"))
     cluster.create(worker("again", attempt=2, script={"stepsPerSecond": 0}))
     assert progress(cluster.wait_pod("again-2-0", "Running"))["rota_steps_completed"] >= seen
+
+
+def test_a_live_attempt_follows_its_membership(cluster):
+    def publish(number, *ranks):
+        workers = [{"pod": f"live-1-{rank}", "address": "", "processes": 4} for rank in ranks]
+        annotations = {"rota.dev/membership": json.dumps({"number": number, "workers": workers})}
+        cluster.patch("Pod", "live-1-0", {"metadata": {"annotations": annotations}})
+
+    def speed_under(number):
+        return cluster.wait_for(lambda: (now := progress(leader))["rota_membership"] == number and now)[
+            "rota_steps_per_second"
+        ]
+
+    cluster.create(worker("live", 0, MEMBERSHIP_FILE="/membership"))
+    leader = cluster.wait_pod("live-1-0", "Running")
+    publish(1, 0)
+    assert speed_under(1) == 4
+    publish(2, 0, 1)
+    cluster.create(worker("live", 1, MEMBERSHIP_FILE="/membership"))
+    assert speed_under(2) == 8
+    publish(3, 0)
+    assert speed_under(3) == 4
+    cluster.wait_pod("live-1-1", "Failed")
 
 
 def test_scripted_speeds_beat_the_expected_one(cluster):

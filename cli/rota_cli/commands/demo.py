@@ -12,7 +12,7 @@ from rota_cli.commands.sandbox import opened
 from rota_cli.errors import UserError
 
 # Played pods restart at once, and the screen should follow their progress closely.
-_VALUES = ("config.restartSeconds=2", "config.progressSeconds=1", "config.statusSeconds=1")
+_VALUES = ("config.restartSeconds=2", "config.statusSeconds=1")
 
 
 def demo(

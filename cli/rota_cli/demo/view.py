@@ -30,8 +30,8 @@ class View:
         return status.assignment.gpus if status.assignment and status.phase == Phase.RUNNING else 0
 
     def where(self, job: str) -> str:
-        assignment = self.jobs[job].assignment
-        return f"{assignment.gpus} x {_short(assignment.gpu_type)}" if assignment and not self.jobs[job].finished else ""
+        assignment = None if self.jobs[job].finished else self.jobs[job].assignment
+        return f"{assignment.gpus} x {_short(assignment.gpu_type)}" if assignment else ""
 
     def __rich__(self) -> RenderableType:
         return Group(self._node_grid(), "", self._job_table())

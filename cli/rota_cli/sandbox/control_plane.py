@@ -65,6 +65,7 @@ class ControlPlane:
             advertise_address="127.0.0.1",
             endpoint_reconciler_type="none",
             anonymous_auth="false",
+            allow_privileged="true",
             client_ca_file=keys.certificate("ca"),
             authorization_mode="RBAC",
             enable_admission_plugins="OwnerReferencesPermissionEnforcement",

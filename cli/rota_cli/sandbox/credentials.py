@@ -57,10 +57,11 @@ class Credentials:
 
     def write_kubeconfig(self, path: Path, user: dict[str, str], namespace: str = "default") -> Path:
         name = "rota-sandbox"
-        cluster = {
-            "server": f"https://127.0.0.1:{self.folder.config().api_port}",
-            "certificate-authority-data": _base64(self.certificate("ca")),
-        }
+        cluster = {"server": f"https://127.0.0.1:{self.folder.config().api_port}"}
+        if "token" in user:  # Python's client would copy embedded data to a file that outlasts a killed process.
+            cluster["certificate-authority"] = str(self.certificate("ca"))
+        else:
+            cluster["certificate-authority-data"] = _base64(self.certificate("ca"))
         kubeconfig = {
             "apiVersion": "v1",
             "kind": "Config",

@@ -120,7 +120,7 @@ class Sandbox:
         started = self._start(control_plane.storage_and_api())
         self.processes.wait_ready(*started)
 
-        started += self._start([*control_plane.controllers(), self._node_agent()])
+        started += self._start([self._node_agent()])
         rota = release.Release(manifests, self.folder, control_plane.programs, self.api, control_plane.ports)
         try:
             rota.install()
@@ -131,7 +131,8 @@ class Sandbox:
             raise UserError(f"the API server refused: {error}") from None
         self.processes.wait_until("rota's API", rota.is_served, *started)
 
-        started += self._start(rota.components())
+        # The garbage collector looks for new kinds only every 30 s, so it starts once rota's are there.
+        started += self._start([*control_plane.controllers(), *rota.components()])
         self.processes.wait_ready(*started)
         self.processes.wait_until("the default namespace", self._accepts_pods, *started)
 

@@ -85,12 +85,13 @@ class Processes:
     def stop(self, component: Component, grace_seconds: float = 0) -> None:
         """End a process and all that it started."""
         if process := component.process():
-            family = [process]
+            family = {process}
             with suppress(psutil.NoSuchProcess):
-                family += process.children(recursive=True)
                 if grace_seconds:
+                    family.update(process.children(recursive=True))
                     process.terminate()
                     _poll(lambda: _has_ended(process), grace_seconds)
+                _freeze(process, family)
             for member in family:
                 with suppress(psutil.NoSuchProcess):
                     member.kill()
@@ -128,6 +129,18 @@ def _answers(http: urllib3.PoolManager, url: str | None) -> bool:
     with suppress(urllib3.exceptions.HTTPError), warnings.catch_warnings(action="ignore"):
         return url is None or http.request("GET", url).status == 200
     return False
+
+
+def _freeze(root: psutil.Process, family: set[psutil.Process]) -> None:
+    """Suspend a process and its descendants, so that none starts another unseen, and add them to `family`."""
+    root.suspend()
+    frozen: set[psutil.Process] = set()
+    while moving := set(root.children(recursive=True)) - frozen:
+        frozen |= moving
+        family |= moving
+        for process in moving:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
 
 
 def _boot_seconds(process: psutil.Process) -> float:

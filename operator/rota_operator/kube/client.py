@@ -38,7 +38,8 @@ class Api(Protocol):
 
 
 class Kube:
-    def __init__(self, api_client: Any) -> None:
+    def __init__(self, api_client: Any, patch_type: str = "merge") -> None:
+        self._patch_type = f"application/{patch_type}-patch+json"
         self._configuration = api_client.configuration
         self._tls = api_client.rest_client.ssl_context
 
@@ -77,7 +78,7 @@ class Kube:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         credentials = await self._configuration.auth_settings()
         headers = {entry["key"]: entry["value"] for entry in credentials.values()}
-        headers["Content-Type"] = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers["Content-Type"] = self._patch_type if method == "PATCH" else "application/json"
         try:
             async with self._session.request(
                 method,

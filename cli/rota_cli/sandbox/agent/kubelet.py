@@ -56,8 +56,10 @@ class Kubelet:
             life.end()
             self._runtime.discard(life.pod)
             self._taken.discard(life.address)
-            del self._lives[uid], self._by_name[_name(life.pod)]
-        elif exists and MANUAL not in pod["metadata"].get("annotations", {}):
+            del self._lives[uid]
+            if self._by_name.get(_name(pod)) is life:  # After a gap in the watch, its successor comes first.
+                del self._by_name[_name(pod)]
+        elif exists and pod["spec"].get("nodeName") and MANUAL not in pod["metadata"].get("annotations", {}):
             address = pod["status"].get("podIP") or next(a for a in self._addresses if a not in self._taken)
             self._taken.add(address)
             life = PodLife(pod, address, self._machines[pod["spec"]["nodeName"]], self._client, self._runtime)

@@ -42,7 +42,6 @@ class PodLife:
         self._task = tasks.create_task(self._live())
 
     def update(self, pod: Object) -> None:
-        pod["metadata"].pop("managedFields", None)
         pod["status"] |= status.addresses(self.address)
         self.pod = pod
         if "deletionTimestamp" in pod["metadata"]:

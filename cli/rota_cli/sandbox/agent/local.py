@@ -87,6 +87,7 @@ class LocalRuntime:
             raise Waiting("CreateContainerConfigError", str(error)) from None
 
     def discard(self, pod: Object) -> None:
+        self._played.discard(pod)
         shutil.rmtree(self._scratch(pod), ignore_errors=True)
 
     def _scratch(self, pod: Object) -> Path:

@@ -18,12 +18,16 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def main(command: list[str]) -> int:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # torchrun's workers lead sessions of their own.
+    early: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: early.append(number))
     try:
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
     except OSError as error:
         print(f"exec: {command[0]}: {error.strerror}")
         return 128
     signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+    if early:
+        child.terminate()
     threading.Thread(target=_kill_on_end_of_input, args=[child], daemon=True).start()
     code = child.wait()
     while orphans := psutil.Process().children():

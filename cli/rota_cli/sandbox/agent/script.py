@@ -31,12 +31,11 @@ class Script(Record, frozen=True):
     shutdown_seconds: Seconds = 0.0
     shutdown_exit_code: int = 0
 
-    def speed(self, annotations: dict[str, str], env: dict[str, str]) -> float:
+    def speed(self, annotations: dict[str, str], gpu_type: str, gpus: int) -> float:
         """Steps a second of the whole job: as scripted, else as rota expects, else one for each GPU."""
-        gpus = max(int(env.get("ROTA_WORLD_SIZE", 1)), 1)
         if self.steps_per_second is not None:
             return self.steps_per_second
-        if rows := [row for row in self.throughput if matches(row.gpu_type, env.get("ROTA_GPU_TYPE", ""))]:
+        if rows := [row for row in self.throughput if matches(row.gpu_type, gpu_type)]:
             nearest = min(rows, key=lambda row: max(row.gpus / gpus, gpus / row.gpus))
             return nearest.steps_per_second * gpus / nearest.gpus
         with suppress(KeyError, msgspec.ValidationError):
