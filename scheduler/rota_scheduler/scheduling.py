@@ -35,7 +35,8 @@ class Schedule:
         self.base = guard.layout
         """Only the jobs that no policy could have moved."""
         self.causes = dict.fromkeys(guard.started, Cause.STARVATION)
-        self.allowed = appraisal.values > 0
+        self._admissible = (appraisal.values > 0) & (menu.rows.current | ~guard.barred[menu.rows.job])
+        self.allowed = self._admissible.copy()
         self.allowed[menu.current_row[guard.displaced]] = False
         self._footprints = Footprints(self.base)
         self._bound: float | None = None
@@ -76,7 +77,7 @@ class Schedule:
 
     def _filled(self, layout: Layout) -> Layout:
         """With all that still fits, whatever was struck off before."""
-        struck, self.allowed = self.allowed, self.appraisal.values > 0
+        struck, self.allowed = self.allowed, self._admissible.copy()
         for _ in range(MAX_FILL_ROUNDS):
             self._screen_current(layout)
             if not self._screen(layout):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, Ints, floats
+from rota_scheduler.arrays import Ints, floats
 from rota_scheduler.placement.eviction import displace
 from rota_scheduler.placement.layout import Layout
 from rota_scheduler.queues.tree import Tree
@@ -23,6 +23,8 @@ class Guard:
         self._menu = menu = layout.menu
         self.started: list[int] = []
         self.displaced: list[int] = []
+        self.barred = np.zeros(len(menu.jobs), dtype=bool)
+        """Jobs that may not start, as they would keep quota that a starving job of their queue waits for."""
         self.holds: dict[int, tuple[int, list[Spot]]] = {}
         """A row and its spots, by job."""
         waited = floats([job.waiting_seconds for job in menu.jobs])
@@ -47,7 +49,11 @@ class Guard:
                     full[leaf, pool] |= 0 < self._guarded[leaf, pool] > allowance[leaf, pool] - gpus
             rows = [row for row in rows if not any(full[leaf, pool] for pool, _ in menu.parts(row))]
             rows = self._within_quota(leaf, rows) if rows else rows
-            if rows and not any(self._start(job, row) for row in rows) and not self._hold(job, rows):
+            admitted = [row for row in rows if self._has_quota_now(leaf, row)]
+            if rows and not admitted:
+                self.barred |= (appraisal.leaf == leaf) & self.layout.unstoppable
+                full[leaf] = True
+            elif rows and not any(self._start(job, row) for row in admitted) and not self._hold(job, admitted):
                 misses += 1
             if misses == MAX_MISSES or (full.size and full.all()):
                 break
@@ -73,10 +79,11 @@ class Guard:
         fits &= (gpus <= tree.unstoppable_room(leaf, np.zeros_like(self._guarded), appraisal.capacity)).all(axis=1)
         return [row for row, fit in zip(rows, fits, strict=True) if fit]
 
-    def _has_quota_now(self, leaf: int, gpus: Floats) -> bool:
+    def _has_quota_now(self, leaf: int, row: int) -> bool:
         tree, layout = self._tree, self.layout
         if not tree.root.children:
             return True
+        gpus = self._menu.gpus_by_pool(np.array([row]))[0]
         firm = self._appraisal.by_leaf(np.where(self._movable & ~layout.unstoppable, -1, layout.row))
         firm[leaf] += gpus
         pools, leaves, most = tree.limits()
@@ -87,9 +94,6 @@ class Guard:
 
     def _start(self, job: int, row: int) -> bool:
         menu, leaf = self._menu, self._appraisal.leaf[job]
-        gpus = menu.gpus_by_pool(np.array([row]))[0] * 1.0
-        if not self._has_quota_now(leaf, gpus):
-            return False
         self.layout.unstoppable[job] = True
         found = displace(self.layout, row, self._movable & ~menu.standing.guaranteed, menu.standing.kept_gpus * 1.0)
         if found is None:
@@ -98,7 +102,7 @@ class Guard:
         self.layout, evicted = found
         self.started.append(job)
         self.displaced += evicted
-        self._guarded[leaf] += gpus
+        self._guarded[leaf] += menu.gpus_by_pool(np.array([row]))[0]
         return True
 
     def _hold(self, job: int, rows: list[int]) -> bool:

@@ -65,7 +65,7 @@ class Assignment(Record, frozen=True):
 
     gpu_type: str
     gpus: Count
-    workers: tuple[Worker, ...]
+    workers: Annotated[tuple[Worker, ...], Meta(min_length=1, max_length=MAX_GPUS)]
     plan: ExecutionPlan | None = None
     per_gpu: Resources | None = None
     """CPU and host memory for each GPU, where the plan needs more than the job asked for."""

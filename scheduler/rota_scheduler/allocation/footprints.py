@@ -44,7 +44,7 @@ class Footprints:
         site = ints(need.site.index for need in menu.needs.all)[menu.needs.of_job]
         if not layout.closed[1].any() and all(each.eligible.all() for each in menu.needs.sites):
             return np.full(len(menu.rows), ANYWHERE)
-        eligible = np.array([each.eligible for each in menu.needs.sites]).reshape(-1, len(standing.closed))
+        eligible = np.array([each.eligible for each in menu.needs.sites], dtype=bool).reshape(-1, len(standing.closed))
         closed = np.array(layout.closed)[layout.unstoppable[standing.job] * 1, standing.node]
         astray = np.bincount(standing.job, closed | ~eligible[site[standing.job], standing.node], len(site)) > 0
         reach = (2 * site + layout.unstoppable)[menu.rows.job]

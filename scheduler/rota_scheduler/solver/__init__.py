@@ -15,6 +15,8 @@ from rota_scheduler.solver.rounding import dive, round_down, upgrade
 
 TOLERANCE = 1e-3
 """The gap at which the search stops."""
+WIDE_GAP = 0.01
+"""A gap that is worth a longer search."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ def solve(choices: Choices, capacity: Floats, tolerance: float = TOLERANCE) -> S
         capacity=capacity[limits],
     )
     merged, columns, group_of_job = merge(single)
-    x, shortfall = _search(merged, np.insert(choices.current[rows], starts, False)[columns], tolerance)
+    x, shortfall = _search(
+        merged.with_whole_job_limits(), np.insert(choices.current[rows], starts, False)[columns], tolerance
+    )
     place = split(merged, x, group_of_job)
     return Solution(rows[(starts + place - 1)[place > 0]], shortfall * scale)
 
@@ -75,7 +79,8 @@ def _search(problem: Knapsack, current: Bools, relative_tolerance: float) -> tup
         standing = upgrade(problem, standing, relaxation.prices)
         if problem.value @ (standing - best) >= -1e-9:
             best = standing
-    tolerance = relative_tolerance * float(np.maximum(problem.value, 0) @ relaxation.x)
+    worth = float(np.maximum(problem.value, 0) @ relaxation.x)
+    tolerance = relative_tolerance * worth
 
     def shortfall() -> float:
         return max(bound - float(problem.value @ best), 0.0)
@@ -87,5 +92,7 @@ def _search(problem: Knapsack, current: Bools, relative_tolerance: float) -> tup
             if shortfall() <= tolerance:
                 break
     if shortfall() > tolerance:
-        best, bound = polish(problem, relaxation, best, tolerance / 10)
+        best, bound = polish(problem, relaxation, best, tolerance / 10, effort=1)
+    if shortfall() > WIDE_GAP * worth:
+        best, bound = polish(problem, relaxation, best, WIDE_GAP * worth / 2, effort=8)
     return best, shortfall()

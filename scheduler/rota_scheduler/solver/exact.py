@@ -7,30 +7,32 @@ from rota_scheduler.solver.knapsack import Knapsack
 from rota_scheduler.solver.model import Restriction, run
 from rota_scheduler.solver.relaxation import Relaxation
 
-MAX_COLUMNS = 300
+COLUMNS = 300
+DETERMINISTIC_SECONDS = 0.02
 # One worker and a deterministic limit make it repeat exactly. On models this small, presolve costs more than it saves.
 CP_SAT = (
-    "num_workers:1 max_deterministic_time:0.02 cp_model_presolve:false cp_model_probing_level:0 symmetry_level:0 "
+    "num_workers:1 cp_model_presolve:false cp_model_probing_level:0 symmetry_level:0 linearization_level:2 "
     "use_sat_inprocessing:false catch_sigint_signal:false"
 )
 
 
-def polish(problem: Knapsack, relaxation: Relaxation, x: Ints, tolerance: float) -> tuple[Ints, float]:
+def polish(problem: Knapsack, relaxation: Relaxation, x: Ints, tolerance: float, effort: int) -> tuple[Ints, float]:
     """A solution at least as good as `x`, and a bound at least as tight as the LP's."""
     base, regret, bound = problem.priced(relaxation.prices)
     value = float(problem.value @ x)
     # A solution with a column in it is worth at most the bound less that column's regret.
     horizon = bound - value
     regret[base] = np.inf
-    if np.count_nonzero(regret < horizon) > MAX_COLUMNS:
-        horizon = float(np.partition(regret, MAX_COLUMNS)[MAX_COLUMNS])
+    if np.count_nonzero(regret < horizon) > COLUMNS * effort:
+        horizon = float(np.partition(regret, COLUMNS * effort)[COLUMNS * effort])
     columns = np.flatnonzero((regret < horizon) | ((x > 0) & np.isfinite(regret)))
     restriction = Restriction(problem, base, columns)
     model = restriction.model()
     for variable, hint in enumerate(x[columns].tolist()):
         model.set_var_integrality(variable, True)
         model.add_hint(variable, hint)
-    solver = run(model, "sat", f"{CP_SAT} absolute_gap_limit:{tolerance}")
+    limits = f"absolute_gap_limit:{tolerance} max_deterministic_time:{DETERMINISTIC_SECONDS * effort}"
+    solver = run(model, "sat", f"{CP_SAT} {limits}")
     if not solver.has_solution():
         return x, bound
     found = np.rint(restriction.expand(solver.variable_values())).astype(np.int64)

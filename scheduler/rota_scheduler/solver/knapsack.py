@@ -9,6 +9,7 @@ from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, ranges, run_st
 
 SLACK = 1e-6
 """Capacities hold to this much, so that rounding errors in sums of CPUs and memory refuse nothing."""
+MAX_CUTS_PER_ROW = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,16 @@ class Knapsack:
         profit = self.profit(prices)
         best = argmax_by(self.group, profit)
         return best, profit[best][self.group] - profit, float(prices @ self.capacity + self.count @ profit[best])
+
+    def with_whole_job_limits(self) -> "Knapsack":
+        """With rows that only whole jobs obey: a pool of 700 GPUs takes two of 256, not 2.7. They tighten the bound."""
+        uses, capacities = [self.use], [self.capacity]
+        for used, capacity in zip(self.use.T, self.capacity, strict=True):
+            sizes = np.unique(used[used > max(capacity / 64, 1)])[-MAX_CUTS_PER_ROW:]
+            sizes = sizes[capacity % sizes > SLACK]
+            uses.append(np.floor(used[:, None] / sizes))
+            capacities.append(np.floor((capacity + SLACK) / sizes))
+        return replace(self, use=np.hstack(uses), capacity=np.concatenate(capacities))
 
     def after(self, taken: Ints, closed: Bools) -> "Knapsack":
         """What is left once `taken` is decided and the `closed` columns are worse than not running."""

@@ -1,0 +1,141 @@
+"""Weights, guarantees, limits, borrowing and reclaim."""
+
+import pytest
+from msgspec.structs import replace
+
+from rota_scheduler.decision import Reason
+from rota_scheduler.planner import plan
+from rota_scheduler.queues.usage import accrue
+from rota_scheduler.snapshot import PolicyName, Queue
+
+from .scenarios import fed_back, gpus_of, job, nodes, settled, snapshot
+
+LONG = {"steps_remaining": 1e6, "speeds": {"A100": 1}}
+
+
+def backlog(queue, count=32, gpus=1, **fields):
+    return [job(f"{queue}-{at}", gpus, queue=queue, **LONG | fields) for at in range(count)]
+
+
+def used(result):
+    return {name: sum(share.used.values()) for name, share in result.queues.items()}
+
+
+def then(given, *arrivals, **changes):
+    """The same cluster once its plan is carried out, with more jobs."""
+    after = fed_back(given, plan(given))
+    return replace(after, jobs=(*after.jobs, *arrivals), **changes)
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_weights_divide_a_contended_pool(policy):
+    queues = [Queue("a", weight=3), Queue("b")]
+    assert used(settled(snapshot(nodes(2), backlog("a") + backlog("b"), queues, policy=policy))) == {"a": 12, "b": 4}
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_what_jobs_claim_wins_their_queue_nothing(policy):
+    boasting = backlog("a", weight=1e6, priority=99, steps_remaining=1, speeds={"A100": 1e6})
+    given = snapshot(nodes(2), boasting + backlog("b"), [Queue("a"), Queue("b")], policy=policy)
+    assert used(settled(given)) == {"a": 8, "b": 8}
+
+
+def test_a_hierarchy_divides_level_by_level():
+    queues = [Queue("org"), Queue("a", "org"), Queue("b", "org", weight=3), Queue("c")]
+    result = settled(snapshot(nodes(2), backlog("a") + backlog("b") + backlog("c"), queues))
+    assert used(result) == {"org": 8, "a": 2, "b": 6, "c": 8}
+
+
+@pytest.mark.parametrize("weight", [1e-3, 1e6])
+def test_extreme_equal_weights_are_stable(weight):
+    queues = [Queue("a", weight=weight), Queue("b", weight=weight)]
+    assert used(settled(snapshot(nodes(2), backlog("a") + backlog("b"), queues))) == {"a": 8, "b": 8}
+
+
+def test_a_parents_limit_covers_its_children():
+    queues = [Queue("org", limit={"a100": 6}), Queue("a", "org"), Queue("b", "org")]
+    result = settled(snapshot(nodes(2), backlog("a") + backlog("b"), queues))
+    assert used(result) == {"org": 6, "a": 3, "b": 3}
+    assert set(result.reasons.values()) == {Reason.QUOTA}
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_borrowed_gpus_are_given_back_by_shrinking(policy):
+    queues = [Queue("owner", guarantee={"A100": 8}), Queue("guest", weight=100)]
+    guests = [job(f"guest-{at}", (4, 8), queue="guest", on={f"a100-{at}": 8}, **LONG) for at in range(2)]
+    result = plan(snapshot(nodes(2), [*guests, *backlog("owner", 1, 8)], queues, policy=policy))
+    assert gpus_of(result) == {"guest-0": 4, "guest-1": 4, "owner-0": 8}
+
+
+def test_a_shrink_for_reclaim_is_not_undone_by_the_next_plan():
+    queues = [Queue("owner", guarantee={"A100": 8}), Queue("guest")]
+    guests = [
+        job(f"guest-{at}", (4, 8), queue="guest", on={f"a100-{at}": 8}, steps_remaining=steps, speeds={"A100": 1})
+        for at, steps in enumerate((1e4, 1e7))
+    ]
+    assert not settled(snapshot(nodes(2), [*guests, *backlog("owner", 1, 8)], queues)).waiting
+
+
+def test_reclaim_stops_no_more_jobs_than_it_needs():
+    given = snapshot(nodes(2), backlog("guest", 16), [Queue("owner", guarantee={"A100": 8}), Queue("guest")])
+    crowded = then(given, *backlog("owner", 1, 4, per_node=4))
+    result = settled(crowded)
+    kept = [each for each in crowded.jobs if each.current and result.assignments.get(each.name) == each.current]
+    assert (len(kept), used(result)) == (12, {"owner": 4, "guest": 12})
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_a_job_that_cannot_be_stopped_does_not_borrow_a_guarantee(policy):
+    queues = [Queue("owner", guarantee={"A100": 12}), Queue("guest")]
+    result = plan(snapshot(nodes(2), backlog("guest", resumable=False, waiting_seconds=1e6), queues, policy=policy))
+    assert used(result) == {"owner": 0, "guest": 4}
+    assert set(result.reasons.values()) == {Reason.QUOTA}
+
+
+def test_a_lowered_limit_shrinks_only_what_is_resumable_and_admits_nothing():
+    jobs = [
+        job("fixed", 8, queue="a", on={"a100-0": 8}, resumable=False),
+        job("elastic", (2, 8), queue="a", on={"a100-1": 8}, **LONG),
+        job("new", 1, queue="a", steps_remaining=10, speeds={"A100": 1}),
+    ]
+    assert gpus_of(settled(snapshot(nodes(3), jobs, [Queue("a", limit={"A100": 10})]))) == {"fixed": 8, "elastic": 2}
+    result = settled(snapshot(nodes(3), jobs, [Queue("a", limit={"A100": 4})]))
+    assert (gpus_of(result), used(result)) == ({"fixed": 8}, {"a": 8})
+
+
+def test_a_job_larger_than_its_queues_part_of_each_pool_still_gets_a_pool():
+    cluster = nodes(1) + nodes(1, gpu_type="V100")
+    given = then(snapshot(cluster, backlog("b"), [Queue("a"), Queue("b")]), *backlog("a", 1, 8, gpu_types=("A100",)))
+    assert used(settled(given)) == {"a": 8, "b": 8}
+
+
+def test_jobs_that_do_not_fit_side_by_side_take_turns_by_weight():
+    queues = [Queue("a", weight=3), Queue("b")]
+    given, hours, changes = snapshot(nodes(1), backlog("a", 1, 8) + backlog("b", 1, 8), queues), {"a": 0, "b": 0}, 0
+    for _ in range(144):
+        result = plan(given)
+        changes += any(bool(each.current) != (each.name in result.assignments) for each in given.jobs)
+        hours = {name: hours[name] + gpus / 8 / 6 for name, gpus in used(result).items()}
+        counted = [
+            replace(q, recent_gpu_seconds=accrue(q.recent_gpu_seconds, used(result)[q.name], 600)) for q in given.queues
+        ]
+        given = replace(fed_back(given, result), queues=tuple(counted))
+    assert hours["a"] == pytest.approx(18, abs=2.5)
+    assert changes < 48
+
+
+def test_each_queue_orders_its_jobs_by_its_own_policy():
+    queues = [Queue("a", policy=PolicyName.FIFO), Queue("b")]
+    jobs = [
+        job(f"{queue}-{name}", 8, queue=queue, age_seconds=age, steps_remaining=steps, speeds={"A100": 1})
+        for queue in "ab"
+        for name, age, steps in (("old", 100, 1e6), ("short", 0, 1e3))
+    ]
+    assert set(settled(snapshot(nodes(2), jobs, queues)).assignments) == {"a-old", "b-short"}
+
+
+def test_a_broken_queue_affects_only_its_own_jobs():
+    queues = [Queue("fine"), Queue("orphan", "missing"), Queue("loop", "loop")]
+    jobs = [job(name, queue=name) for name in ("fine", "orphan", "loop", "typo")]
+    result = settled(snapshot(nodes(1), [*jobs, job("none"), job("running", queue="typo", on={"a100-0": 1})], queues))
+    assert result.reasons == dict.fromkeys(("orphan", "loop", "typo"), Reason.UNKNOWN_QUEUE)
