@@ -157,7 +157,7 @@ def rubick_scenario(data: Path, workload: str) -> Scenario:
 
 def plans(data: Path) -> Iterator[Row]:
     learning = rubick_scenario(data, "base")
-    told = replace(learning, knowledge=Knowledge(elastic=True))
+    told = replace(learning, knowledge=replace(learning.knowledge, speeds=Speeds.ALL))
     unsized = replace(learning, knowledge=replace(learning.knowledge, sizes_known=False))
     for name, label, scenario in (
         (ROTA, "few speeds", learning),

@@ -17,7 +17,7 @@ config:
   # The stall of a start, resize or move, for jobs whose own is not yet measured.
   restartSeconds: 60
   # A job that has waited this long gets room held for it, and then keeps its GPUs for minimumRunSeconds.
-  starvationSeconds: 14400
+  starvationSeconds: 57600
   minimumRunSeconds: 1200
   holdSeconds: 86400
   # One round of the time-sharing policies.

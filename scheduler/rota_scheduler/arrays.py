@@ -71,6 +71,11 @@ def max_by(keys: Ints, values: Floats, size: int, empty: float = 0.0) -> Floats:
     return largest
 
 
+def min_by(keys: Ints, values: Floats, size: int) -> Floats:
+    """As `max_by`."""
+    return -max_by(keys, -values, size)
+
+
 def argmax_by(keys: Ints, values: Floats) -> Ints:
     """The first row with the largest value in each run of equal keys."""
     starts = run_starts(keys)

@@ -295,7 +295,7 @@ class Job(Record, frozen=True):
 class Settings(Record, frozen=True):
     restart_seconds: Seconds = 60.0
     """The stall of a start, resize or move, for jobs whose own is not known."""
-    starvation_seconds: Seconds = 4 * 3600.0
+    starvation_seconds: Seconds = 16 * 3600.0
     minimum_run_seconds: Seconds = 1200.0
     """How long a job that starved is left to run."""
     hold_seconds: Seconds = 24 * 3600.0

@@ -1,39 +1,113 @@
-"""The default policy: the least mean time from submission to completion."""
+"""The default policy: the least mean time from submission to completion.
+
+Until a job ends it costs one second a second, and the GPUs that it holds delay the jobs that will end after it. The
+least such cost is its stake, and a candidate is worth the part of the stake that it pays off in a second. That orders
+jobs by remaining service when GPUs are scarce, and makes each as fast as it can be when they are not.
+
+The constants were fitted together on simulated traces; `benchmarks.traces` checks them.
+"""
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, floats, max_by
+from rota_scheduler.arrays import Floats, argmax_by, floats, min_by, sum_by
 from rota_scheduler.policies.interface import Problem, Valuation
+from rota_scheduler.policies.worth import contention, gpu_worth
 
-QUEUEING_WEIGHT = 3.0
-UNFAIRNESS_EXPONENT = 4
-GRID = 64
+QUEUEING_WEIGHT = 7.0
+"""Above 1, since a delay passes on to the jobs that arrive in the meantime."""
+UNSEEN_JOBS = 0.2
+"""Even the largest job is taken to delay this many."""
+RANK_SHARPNESS = 1.7
+RANK_DAMPING = 0.2
+SIZE_PREFERENCE = 0.09
+THRIFT = 0.36
+"""While GPUs are scarce, candidates that waste them are discounted by this power of their efficiency."""
+TOLERATED_UNFAIRNESS = 2.25
+UNFAIRNESS_EXPONENT = 2.0
+INERTIA = 0.064
+"""Even a free restart must gain this much."""
+PAYBACK_SECONDS = 600.0
+PAYBACK_PART = 0.02
+"""A change must repay its stall within those seconds and this part of the job's remaining time."""
+SLACK_PARITY = 0.98
+OVERDUE_PARITY = 2.0
+SLACK_RAMP_SECONDS = 3600.0
+SLACK_WAIT_RATIO = 8.0
+"""A wide job has a claim on slack while its age is more than this many times its run time."""
+GRID = 128
 
 
 def value(problem: Problem) -> Valuation:
-    """With T_c the time to finish on candidate c, T* its least, S the job's GPU-seconds and M the GPUs:
+    """With T_c the time to finish on candidate c, x_c the part of the cluster that c is, and B the later jobs:
 
-    value = weight * unfairness^4 * incumbency_c * (T* + 3 larger_jobs S / M) / T_c
+    service = min x_c T_c        stake = min T_c (1 + 7 B x_c)        value = urgency stake efficiency_c^thrift / T_c
     """
-    rows, jobs, restart, work = problem.candidates, problem.jobs, problem.restart, problem.work
-    gpus = max(float(problem.capacity.sum()), 1.0)
-    from_scratch = 1 + restart[rows.job] + work[rows.job] / rows.rate
-    fastest = -max_by(rows.job, -from_scratch, len(jobs))
-    service = -max_by(rows.job, -np.maximum(rows.gpus, 1) * from_scratch, len(jobs))
+    rows, count = problem.candidates, len(problem.jobs)
+    running_seconds = 1 + problem.work[rows.job] / rows.rate
+    seconds = running_seconds + problem.restart[rows.job]
+    part = gpu_worth(rows, seconds, problem.capacity) * np.maximum(rows.gpus, 1)
+    fastest, service = min_by(rows.job, seconds, count), min_by(rows.job, part * seconds, count)
 
-    had = floats([job.gpu_seconds for job in jobs])
-    age = floats([job.age_seconds for job in jobs])
-    on_fair_share = np.maximum(fastest * (1 + had / service), (had + service) * len(jobs) / gpus)
-    unfairness = np.clip((age + fastest) / on_fair_share, 1, 4)
+    weight = floats([job.weight for job in problem.jobs])
+    later = UNSEEN_JOBS + _larger_jobs(service / weight)
+    stake = min_by(rows.job, seconds * (1 + QUEUEING_WEIGHT * later[rows.job] * part), count)
+    age = floats([job.age_seconds for job in problem.jobs])
+    urgency = weight * _unfairness(problem, age + fastest) * later**-RANK_DAMPING * service**-SIZE_PREFERENCE
+    efficiency = service[rows.job] / (part * seconds)
+    payoff = (urgency * stake)[rows.job] * efficiency ** (THRIFT * contention(rows, problem.capacity))
 
-    urgency = floats([job.weight for job in jobs]) * unfairness**UNFAIRNESS_EXPONENT
-    stake = urgency * (fastest + QUEUEING_WEIGHT * _larger_jobs(service) * service / gpus)
-    incumbency = np.where(rows.current, 1.05 + restart[rows.job] / 600, 1)
-    return Valuation(stake[rows.job] * incumbency / (1 + rows.stall + work[rows.job] / rows.rate))
+    incumbency = 1 + INERTIA + problem.restart / (PAYBACK_SECONDS + PAYBACK_PART * fastest)
+    lift = np.maximum(_slack_claim(problem, payoff / seconds, part, age) / incumbency, 1)
+    staying = np.where(rows.current, incumbency[rows.job], 1)
+    return Valuation(payoff * lift[rows.job] * staying / (running_seconds + rows.stall))
 
 
 def _larger_jobs(service: Floats) -> Floats:
-    """A soft count, as hard ranks thrash: the sum over other jobs k of S_k / (S_k + S), interpolated on a grid."""
-    grid = service if len(service) <= GRID else np.geomspace(service.min(), service.max() * 1.001, GRID)
-    counts = (service / (service + grid[:, None])).sum(axis=1) - 0.5
-    return counts if grid is service else np.interp(np.log(service), np.log(grid), counts)
+    """A soft count, as hard ranks thrash: the sum over other jobs k of S_k / (S_k + S), with S a power of service.
+
+    Many jobs are counted on a grid of sizes, so that the cost stays linear.
+    """
+    size = service**RANK_SHARPNESS
+    if len(size) <= GRID:
+        counts: Floats = (size / (size + size[:, None])).sum(axis=1)
+        return counts - 0.5
+    position = np.log(size)
+    grid, step = np.linspace(position.min(), position.max() + 1e-3, GRID, retstep=True)
+    below, beyond = np.divmod((position - grid[0]) / step, 1)
+    mass = sum_by(np.append(below, below + 1).astype(np.int64), np.append(1 - beyond, beyond), GRID)
+    return np.maximum(np.interp(position, grid, 1 / (1 + np.exp(grid[:, None] - grid)) @ mass) - 0.5, 0)
+
+
+def _unfairness(problem: Problem, earliest_end: Floats) -> Floats:
+    """Above 1 for a job that will end much later than on an equal share of every pool, at its best size there."""
+    rows, count, pools = problem.candidates, len(problem.jobs), len(problem.capacity) + 1
+    capacity = np.append(problem.capacity, problem.capacity.sum())
+    shared = rows.rate * capacity[rows.pool] / np.maximum(count * rows.gpus, max(capacity[-1], 1))
+    by_pool = np.zeros((count, pools))
+    np.maximum.at(by_pool, (rows.job, rows.pool), shared)
+    fair_rate = np.maximum(by_pool[:, :-1].sum(axis=1), by_pool[:, -1]) + 1e-12
+    fair_seconds = 1 + problem.restart + (problem.work + floats([job.steps_done for job in problem.jobs])) / fair_rate
+    ratio: Floats = earliest_end / fair_seconds / TOLERATED_UNFAIRNESS
+    return ratio.clip(1, 10) ** UNFAIRNESS_EXPONENT
+
+
+def _slack_claim(problem: Problem, values: Floats, part: Floats, age: Floats) -> Floats:
+    """The factor that would make each job worth a little less, for its GPUs, than the jobs that fill the cluster.
+
+    A job that needs most of the cluster finds no lull long enough. So raised, it runs whenever the others would leave
+    GPUs idle, and yields when they queue, which costs them far less than the starvation guard does. Such short runs
+    keep the guard away, so at the starvation limit the job outbids the others until it has had its due.
+    """
+    rows = problem.candidates
+    least = np.maximum(min_by(rows.job, rows.gpus * 1.0, len(age)), 1)
+    repaid = SLACK_WAIT_RATIO * floats([job.gpu_seconds for job in problem.jobs]) / least
+    overdue = (repaid < problem.settings.starvation_seconds) & (problem.settings.starvation_seconds <= age)
+    parity = np.where(overdue, OVERDUE_PARITY, SLACK_PARITY * np.clip((age - repaid) / SLACK_RAMP_SECONDS, 0, 1))
+    width = np.minimum(least / max(problem.capacity.sum(), 1), 1)
+    densest = argmax_by(rows.job, values / part)
+    density = (values / part)[densest]
+    order = densest[np.argsort(-density, kind="stable")]
+    filling = order[: max(int(np.searchsorted(np.cumsum(part[order]), 1 + 1e-9)), 1)]
+    going_rate = values[filling].sum() / part[filling].sum()
+    claim: Floats = parity * going_rate / density * width**2
+    return claim

@@ -8,15 +8,19 @@ from rota_scheduler.arrays import Bools, Floats, floats, max_by
 from rota_scheduler.candidates.table import Candidates
 from rota_scheduler.snapshot import Job
 
-PRIOR_SECONDS = 1800.0
+PRIOR_SECONDS = 9000.0
+"""How long a new job of unknown size is taken to run, at its smallest size on its best GPU type."""
+GROWTH = 0.3
+"""Remaining work grows as this power of the service so far. At 1, jobs of like size take turns and all end late."""
 
 
 def remaining_steps(jobs: Sequence[Job], candidates: Candidates, speed_known: Bools) -> Floats:
-    """A job of unknown size or speed, or one that has outlived its size, is taken to need as much again as it has had.
+    """A job of unknown size or speed, or one that has outlived its size, needs the more the more it has had.
 
     That is counted in GPU-seconds, which rota measures itself, so claiming less than the truth gains a job little.
     """
     claimed = floats([job.steps_remaining or 0 for job in jobs]) * speed_known
-    service = floats([job.gpu_seconds + PRIOR_SECONDS * max(job.gpus.min, 1) for job in jobs])
+    prior = PRIOR_SECONDS * floats([job.gpus.min or 1 for job in jobs])
+    service = prior * (1 + floats([job.gpu_seconds for job in jobs]) / prior) ** GROWTH
     steps_per_gpu_second = max_by(candidates.job, candidates.rate / np.maximum(candidates.gpus, 1), len(jobs), 1.0)
     return np.where(claimed > 0, claimed, service * steps_per_gpu_second)

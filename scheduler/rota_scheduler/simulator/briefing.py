@@ -71,6 +71,8 @@ class Briefing:
     def job(self, job: TraceJob) -> Job:
         """The part of a job's record that does not change while it lives."""
         curves, asked = self._truth.curves(job), self._truth.requested_speeds(job)
+        if any(key.plan for key in asked) and curves.name not in self._knowledge.shapes:
+            raise job.error("model", f"{curves.name!r} has execution plans but no shape; give one with --models")
         elastic = self._knowledge.elastic and job.spec.resumable
         allowed = tuple(key for key in curves.rows if curves.packed_speed(key)) if elastic else tuple(asked)
         sizes = tuple(sorted({key.gpus for key in allowed}))
@@ -108,8 +110,8 @@ class Briefing:
             "configurations": allowed if len(allowed) != grid or any(key.plan for key in allowed) else (),
             "throughput": tuple(row for key in allowed for row in _even_splits(curves, key)) if told else (),
             "profile": curves.name,
-            "model": None if told else self._knowledge.shapes.get(curves.name),
-            "plans": () if told else _techniques(allowed),
+            "model": self._knowledge.shapes.get(curves.name),
+            "plans": _techniques(allowed),
             "reports_progress": not told,
         }
 

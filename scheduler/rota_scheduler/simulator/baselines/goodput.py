@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from msgspec.structs import replace
 
-from rota_scheduler.arrays import max_by
+from rota_scheduler.arrays import min_by
 from rota_scheduler.decision import Plan
 from rota_scheduler.planner import plan
 from rota_scheduler.policies.interface import Problem, Valuation
@@ -31,13 +31,14 @@ class Goodput:
     def _values(self, problem: Problem) -> Valuation:
         """Sia minimises the sum of (r G)^-0.5, plus 1.1 for each job left out.
 
-        G is a speed over the job's slowest. r = max(age - restarts S, 0) / (age + S) discounts moving a running job.
+        G is a speed over the job's slowest, times its least GPUs.
+        r = max(age - restarts S, 0) / (age + S) discounts moving a running job.
         """
         c, jobs = problem.candidates, problem.jobs
         age = np.array([job.age_seconds for job in jobs]) + 1e-9
         restarts = np.array([self._starts[job.name] - 1 for job in jobs])
         running = np.array([job.current is not None for job in jobs])
         discount = np.where(running, np.maximum(age - restarts * problem.restart, 1e-9) / (age + problem.restart), 1)
-        slowest = -max_by(c.job, -c.rate, len(jobs))
+        slowest = min_by(c.job, c.rate, len(jobs)) / [job.gpus.min for job in jobs]
         goodput = c.rate / slowest[c.job] * np.where(c.current, 1 + 1e-6, discount[c.job])
         return Valuation(np.maximum(_UNSERVED_PENALTY - goodput**_EXPONENT, 0))

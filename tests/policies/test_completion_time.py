@@ -1,0 +1,70 @@
+import random
+
+import numpy as np
+import pytest
+
+from rota_scheduler.planner import plan
+from rota_scheduler.policies import completion_time
+from rota_scheduler.simulator.briefing import Knowledge
+from rota_scheduler.simulator.contenders import replay
+from rota_scheduler.snapshot import GpuRange, Job, Node, Settings, Snapshot, Throughput
+from rota_scheduler.terms import Assignment, Worker
+from tests.simulator.builders import job, scenario
+
+NODE = (Node("n", "gpu", 8),)
+
+
+def sized(name, seconds, gpus=8, **rest):
+    rows = (Throughput("gpu", gpus, 1.0),)
+    return Job(name, GpuRange(gpus), resumable=True, steps_remaining=seconds, throughput=rows, **rest)
+
+
+def running(*jobs, **settings):
+    return set(plan(Snapshot(NODE, jobs, settings=Settings(**settings))).assignments)
+
+
+def test_the_shorter_job_goes_first_unless_the_longer_weighs_more():
+    assert running(sized("long", 9000), sized("short", 3000)) == {"short"}
+    assert running(sized("long", 9000, weight=5), sized("short", 3000)) == {"long"}
+
+
+def test_without_sizes_the_job_that_has_had_less_goes_first():
+    assert running(sized("old", None, gpu_seconds=1e6, age_seconds=2e5), sized("young", None)) == {"young"}
+
+
+def test_a_job_alone_takes_the_fastest_candidate_however_badly_it_scales():
+    rows = (Throughput("gpu", 1, 1.0), Throughput("gpu", 8, 1.1))
+    alone = Job("a", GpuRange(1, 8, (1, 8)), resumable=True, steps_remaining=1e5, throughput=rows)
+    assert plan(Snapshot(NODE, (alone,))).assignments["a"].gpus == 8
+
+
+@pytest.mark.parametrize(("seconds_left", "gpus"), [(1800, 4), (7 * 86400, 8)])
+def test_a_slow_restart_is_paid_only_by_a_job_that_has_time_to_repay_it(seconds_left, gpus):
+    rows = (Throughput("gpu", 4, 1.0), Throughput("gpu", 8, 1.5))
+    current = Assignment("gpu", 4, (Worker("n", "gpu", 4),))
+    alone = Job("a", GpuRange(4, 8), resumable=True, steps_remaining=seconds_left, throughput=rows, current=current)
+    assert plan(Snapshot(NODE, (alone,), settings=Settings(restart_seconds=600))).assignments["a"].gpus == gpus
+
+
+@pytest.mark.parametrize(
+    ("hours", "small_jobs", "runs"), [(0, 3, False), (2, 3, True), (2, 8, False), (15, 30, False), (17, 30, True)]
+)
+def test_a_wide_job_takes_the_slack_and_at_the_starvation_limit_everything(hours, small_jobs, runs):
+    small = [sized(f"small-{index}", 600, gpus=1) for index in range(small_jobs)]
+    assert ("wide" in running(sized("wide", 3600, age_seconds=hours * 3600), *small)) == runs
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_a_stream_of_small_jobs_does_not_starve_a_wide_one(known):
+    draw = random.Random(0)
+    small = [job(row, 600, arrival=row * 170 + draw.uniform(0, 300)) for row in range(1, 100)]
+    settings = Settings(restart_seconds=30, starvation_seconds=2 * 3600)
+    case = scenario([job(0, 4 * 800, 600, 4), *small], knowledge=Knowledge(sizes_known=known), settings=settings)
+    assert replay(case, "completion-time").finished_at[0] < 600 + 2.3 * 3600
+
+
+def test_counting_on_a_grid_agrees_with_counting_every_pair(monkeypatch):
+    service = np.random.default_rng(0).lognormal(8, 2, 1000)
+    on_grid = completion_time._larger_jobs(service)
+    monkeypatch.setattr(completion_time, "GRID", 1000)
+    assert on_grid == pytest.approx(completion_time._larger_jobs(service), rel=0.01, abs=0.05)
