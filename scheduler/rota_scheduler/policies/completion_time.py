@@ -11,6 +11,7 @@ import numpy as np
 
 from rota_scheduler.arrays import Floats, argmax_by, floats, min_by, sum_by
 from rota_scheduler.policies.interface import Problem, Valuation
+from rota_scheduler.policies.work import steps_per_gpu_second
 from rota_scheduler.policies.worth import contention, gpu_worth
 
 QUEUEING_WEIGHT = 7.0
@@ -52,12 +53,13 @@ def value(problem: Problem) -> Valuation:
     later = UNSEEN_JOBS + _larger_jobs(service / weight)
     stake = min_by(rows.job, seconds * (1 + QUEUEING_WEIGHT * later[rows.job] * part), count)
     age = floats([job.age_seconds for job in problem.jobs])
-    urgency = weight * _unfairness(problem, age + fastest) * later**-RANK_DAMPING * service**-SIZE_PREFERENCE
+    had = floats([job.gpu_seconds for job in problem.jobs])
+    urgency = weight * _unfairness(problem, age + fastest, had) * later**-RANK_DAMPING * service**-SIZE_PREFERENCE
     efficiency = service[rows.job] / (part * seconds)
     payoff = (urgency * stake)[rows.job] * efficiency ** (THRIFT * contention(rows, problem.capacity))
 
     incumbency = 1 + INERTIA + problem.restart / (PAYBACK_SECONDS + PAYBACK_PART * fastest)
-    lift = np.maximum(_slack_claim(problem, payoff / seconds, part, age) / incumbency, 1)
+    lift = np.maximum(_slack_claim(problem, payoff / seconds, part, age, had) / incumbency, 1)
     staying = np.where(rows.current, incumbency[rows.job], 1)
     return Valuation(payoff * lift[rows.job] * staying / (running_seconds + rows.stall))
 
@@ -75,10 +77,11 @@ def _larger_jobs(service: Floats) -> Floats:
     grid, step = np.linspace(position.min(), position.max() + 1e-3, GRID, retstep=True)
     below, beyond = np.divmod((position - grid[0]) / step, 1)
     mass = sum_by(np.append(below, below + 1).astype(np.int64), np.append(1 - beyond, beyond), GRID)
-    return np.maximum(np.interp(position, grid, 1 / (1 + np.exp(grid[:, None] - grid)) @ mass) - 0.5, 0)
+    counts = np.interp(position, grid, 1 / (1 + np.exp(grid[:, None] - grid)) @ mass)
+    return np.maximum(counts - 0.5, 0)
 
 
-def _unfairness(problem: Problem, earliest_end: Floats) -> Floats:
+def _unfairness(problem: Problem, earliest_end: Floats, had: Floats) -> Floats:
     """Above 1 for a job that will end much later than on an equal share of every pool, at its best size there."""
     rows, count, pools = problem.candidates, len(problem.jobs), len(problem.capacity) + 1
     capacity = np.append(problem.capacity, problem.capacity.sum())
@@ -86,12 +89,19 @@ def _unfairness(problem: Problem, earliest_end: Floats) -> Floats:
     by_pool = np.zeros((count, pools))
     np.maximum.at(by_pool, (rows.job, rows.pool), shared)
     fair_rate = np.maximum(by_pool[:, :-1].sum(axis=1), by_pool[:, -1]) + 1e-12
-    fair_seconds = 1 + problem.restart + (problem.work + floats([job.steps_done for job in problem.jobs])) / fair_rate
-    ratio: Floats = earliest_end / fair_seconds / TOLERATED_UNFAIRNESS
-    return ratio.clip(1, 10) ** UNFAIRNESS_EXPONENT
+    fair_seconds = 1 + problem.restart + (problem.work + _work_done(problem, had)) / fair_rate
+    boost: Floats = (earliest_end / fair_seconds / TOLERATED_UNFAIRNESS).clip(1, 10) ** UNFAIRNESS_EXPONENT
+    return boost
 
 
-def _slack_claim(problem: Problem, values: Floats, part: Floats, age: Floats) -> Floats:
+def _work_done(problem: Problem, had: Floats) -> Floats:
+    """As reported, if the job's own count of its steps is believed; otherwise the most that its GPU time could do."""
+    stated = zip(problem.jobs, problem.work.tolist(), strict=True)
+    reported = floats([job.steps_done if job.steps_remaining == work else 0 for job, work in stated])
+    return np.where(reported > 0, reported, had * steps_per_gpu_second(problem.candidates, len(had)))
+
+
+def _slack_claim(problem: Problem, values: Floats, part: Floats, age: Floats, had: Floats) -> Floats:
     """The factor that would make each job worth a little less, for its GPUs, than the jobs that fill the cluster.
 
     A job that needs most of the cluster finds no lull long enough. So raised, it runs whenever the others would leave
@@ -99,8 +109,8 @@ def _slack_claim(problem: Problem, values: Floats, part: Floats, age: Floats) ->
     keep the guard away, so at the starvation limit the job outbids the others until it has had its due.
     """
     rows = problem.candidates
-    least = np.maximum(min_by(rows.job, rows.gpus * 1.0, len(age)), 1)
-    repaid = SLACK_WAIT_RATIO * floats([job.gpu_seconds for job in problem.jobs]) / least
+    least = np.maximum(min_by(rows.job, rows.gpus.astype(np.float64), len(age)), 1)
+    repaid = SLACK_WAIT_RATIO * had / least
     overdue = (repaid < problem.settings.starvation_seconds) & (problem.settings.starvation_seconds <= age)
     parity = np.where(overdue, OVERDUE_PARITY, SLACK_PARITY * np.clip((age - repaid) / SLACK_RAMP_SECONDS, 0, 1))
     width = np.minimum(least / max(problem.capacity.sum(), 1), 1)

@@ -22,5 +22,9 @@ def remaining_steps(jobs: Sequence[Job], candidates: Candidates, speed_known: Bo
     claimed = floats([job.steps_remaining or 0 for job in jobs]) * speed_known
     prior = PRIOR_SECONDS * floats([job.gpus.min or 1 for job in jobs])
     service = prior * (1 + floats([job.gpu_seconds for job in jobs]) / prior) ** GROWTH
-    steps_per_gpu_second = max_by(candidates.job, candidates.rate / np.maximum(candidates.gpus, 1), len(jobs), 1.0)
-    return np.where(claimed > 0, claimed, service * steps_per_gpu_second)
+    return np.where(claimed > 0, claimed, service * steps_per_gpu_second(candidates, len(jobs)))
+
+
+def steps_per_gpu_second(candidates: Candidates, jobs: int) -> Floats:
+    """On each job's most efficient candidate."""
+    return max_by(candidates.job, candidates.rate / np.maximum(candidates.gpus, 1), jobs, 1.0)
