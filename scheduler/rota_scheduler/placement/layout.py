@@ -14,7 +14,8 @@ class Layout:
     def __init__(self, menu: Menu) -> None:
         self.menu = menu
         standing = menu.standing
-        self.room = Room(menu.fleet, standing.capacity.copy(), menu.needs.capacity.copy(), standing.occupied.copy())
+        free, vacating = standing.capacity.copy(), standing.occupied.copy()
+        self.room = Room(menu.fleet, free, menu.needs.capacity.copy(), vacating, np.zeros_like(free))
         self.row = np.full(len(menu.jobs), -1)
         self.spots: dict[int, list[Spot]] = {}
         """Of the jobs that are not on their current candidate."""

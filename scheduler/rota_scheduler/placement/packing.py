@@ -30,12 +30,29 @@ class Packing:
         menu, fillers = self._menu, self._menu.standing.opportunistic
         stays = (chosen >= 0) & (chosen == menu.current_row)
         self.layout.keep(stays & ~fillers)
+        self._claims = self._surviving_workers() & ~(stays & ~fillers)[menu.standing.job]
+        np.add.at(self.layout.room.claimed, menu.standing.node[self._claims], menu.standing.gpus[self._claims])
         self._place_all(chosen[(chosen >= 0) & ~stays & ~fillers])
         if fillers.any():
+            self._release(np.flatnonzero((stays & fillers)[menu.standing.job]))
             pushed_off = [row for row in chosen[stays & fillers].tolist() if not self.layout.place(row)]
             self.rearranged |= bool(pushed_off)
             self.failed += [row for row in pushed_off if not self._resettle(self.layout, row)]
             self._place_all(chosen[(chosen >= 0) & ~stays & fillers])
+
+    def _surviving_workers(self) -> Bools:
+        """Of the jobs that resize around their nodes, the first workers that the chosen size has room for."""
+        menu, standing = self._menu, self._menu.standing
+        row = self._chosen[standing.job]
+        pool, gpus = (np.append(column, -1)[row] for column in (menu.rows.pool, menu.rows.gpus))
+        total = np.cumsum(standing.gpus)
+        so_far = total - (total - standing.gpus)[standing.first_worker[standing.job]]
+        return menu.anchored[standing.job] & (pool == menu.fleet.pool[standing.node]) & (so_far <= gpus)  # type: ignore[no-any-return]
+
+    def _release(self, workers: Ints) -> None:
+        standing = self._menu.standing
+        workers = workers[self._claims[workers]]
+        np.subtract.at(self.layout.room.claimed, standing.node[workers], standing.gpus[workers])
 
     def _place_all(self, rows: Ints) -> None:
         menu, table = self._menu, self._menu.rows
@@ -48,7 +65,9 @@ class Packing:
         )
         growth = np.where(menu.anchored[job], np.sign(table.gpus[rows] - menu.standing.kept_gpus[job]), 2)
         order = np.lexsort((-self._values[rows], -table.gpus[rows], -width, freedom[site[need]], growth))
-        for row in rows[order].tolist():
+        for row, at in zip(rows[order].tolist(), job[order].tolist(), strict=True):
+            if menu.anchored[at]:
+                self._release(np.arange(*menu.standing.first_worker[at : at + 2]))
             if not self.layout.place(row) and not self._make_room(row):
                 self.failed.append(row)
 

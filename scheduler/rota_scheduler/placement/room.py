@@ -1,7 +1,7 @@
 """What is free on each node, and the search for nodes that a gang fits on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -38,9 +38,11 @@ class Room:
     """Other resources, by resource and node."""
     vacating: Ints
     """The part of `free` that workers have yet to leave."""
+    claimed: Ints
+    """The part of `free` whose workers can live on, if their jobs, which are still to be placed, get it again."""
 
     def copy(self) -> "Room":
-        return replace(self, free=self.free.copy(), spare=self.spare.copy(), vacating=self.vacating.copy())
+        return Room(self.fleet, self.free.copy(), self.spare.copy(), self.vacating.copy(), self.claimed.copy())
 
     def take(self, need: Need, spots: Sequence[Spot], sign: int = 1) -> None:
         for node, gpus in spots:
@@ -104,6 +106,7 @@ class Room:
         """Lower is better. Workers without GPUs keep off GPU nodes."""
         free = self.free[hosts]
         rank = (free if size else self.fleet.gpus[hosts]) + 2 * RELUCTANCE * need.site.discouraged[hosts]
+        rank += RELUCTANCE * (free - self.claimed[hosts] < size)
         if hurry:
             rank += RELUCTANCE * (free - self.vacating[hosts] < size)
         return rank if cost is None else rank + 4 * RELUCTANCE * cost[hosts]
