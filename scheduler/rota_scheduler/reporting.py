@@ -46,8 +46,11 @@ def _assignments(schedule: Schedule) -> dict[str, Assignment]:
     for at, row, rate in zip(placed.tolist(), layout.row[placed].tolist(), rates.tolist(), strict=True):
         job = menu.jobs[at]
         assignment = job.current
+        cause = Cause.PROFILING if schedule.appraisal.advisor.is_trial(at, row) else Cause.POLICY
         if assignment is None or at in layout.spots:
-            assignment = _assignment(schedule, row, layout.spots[at], schedule.causes.get(at, Cause.POLICY))
+            assignment = _assignment(schedule, row, layout.spots[at], schedule.causes.get(at, cause))
+        elif assignment.cause is Cause.PROFILING and cause is Cause.POLICY:
+            assignment = replace(assignment, cause=cause, steps_per_second=rate or None)
         elif rate and abs((assignment.steps_per_second or 0) - rate) > SPEED_DRIFT * rate:
             assignment = replace(assignment, steps_per_second=rate)
         assignments[job.name] = assignment

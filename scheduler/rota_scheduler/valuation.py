@@ -10,6 +10,7 @@ from rota_scheduler.candidates.menu import Menu
 from rota_scheduler.policies import POLICIES, opportunistic
 from rota_scheduler.policies.interface import Policy, Problem, Team, Valuation
 from rota_scheduler.policies.work import remaining_steps
+from rota_scheduler.profiling import Advisor
 from rota_scheduler.queues.entitlement import Entitlement, divide
 from rota_scheduler.queues.tree import NO_QUEUE, Branch, Tree
 from rota_scheduler.snapshot import PolicyName, Snapshot
@@ -55,6 +56,9 @@ class Appraisal:
         if len(self.fillers):
             spell = opportunistic.idle_spell_seconds(snapshot)
             self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
+        self.advisor = Advisor(menu, self.values)
+        self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - self.by_leaf(menu.current_row), 0))
+        self.replan_seconds += self.advisor.replan_seconds
 
     def by_leaf(self, rows: Ints) -> Floats:
         """The GPUs of one row a job, or -1, by leaf and pool."""
