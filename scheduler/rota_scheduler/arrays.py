@@ -1,12 +1,12 @@
 """Array types, and the few operations on runs of rows that the vectorised steps share."""
 
 from collections.abc import Hashable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 Key = TypeVar("Key", bound=Hashable)

@@ -77,7 +77,7 @@ class Guard:
         pools, leaves, most = tree.limits()
         fits = (gpus @ pools.T <= most)[:, leaves[:, leaf] > 0].all(axis=1)
         fits &= (gpus <= tree.unstoppable_room(leaf, np.zeros_like(self._guarded), appraisal.capacity)).all(axis=1)
-        return [row for row, fit in zip(rows, fits, strict=True) if fit]
+        return np.array(rows)[fits].tolist()
 
     def _has_quota_now(self, leaf: int, row: int) -> bool:
         tree, layout = self._tree, self.layout

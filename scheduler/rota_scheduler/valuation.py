@@ -77,9 +77,9 @@ class Appraisal:
         most, least = np.zeros(len(self.leaf) * shape[1]), np.full(len(self.leaf) * shape[1], np.inf)
         np.maximum.at(most, cell, gpus * 1.0)
         np.minimum.at(least, cell, gpus * 1.0)
-        most, least = (each.reshape(len(self.leaf), shape[1]) for each in (most, np.where(most > 0, least, 0)))
-        demand = np.array([most[jobs].sum(axis=0) for jobs in self.members]).reshape(shape)
-        return demand, np.array([least[jobs].max(axis=0, initial=0) for jobs in self.members]).reshape(shape)
+        largest, smallest = (each.reshape(len(self.leaf), shape[1]) for each in (most, np.where(most > 0, least, 0)))
+        demand = np.array([largest[jobs].sum(axis=0) for jobs in self.members]).reshape(shape)
+        return demand, np.array([smallest[jobs].max(axis=0, initial=0) for jobs in self.members]).reshape(shape)
 
     def _divide(self, demand: Floats) -> tuple[Floats, Floats]:
         menu = self._menu

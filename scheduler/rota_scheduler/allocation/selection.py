@@ -68,12 +68,12 @@ class Selection:
             self._solve(leaf, jobs, rows, use, capacity, keep_running=False)
         kinds = footprints.kind[self._chosen(jobs)]
         self._unstoppable[leaf] = self._fixed_unstoppable[leaf] + footprints.unstoppable[kinds] @ footprints.gpus[kinds]
-        return footprints.gpus[kinds].sum(axis=0)  # type: ignore[no-any-return]
+        return footprints.gpus[kinds].sum(axis=0)
 
     def largest_chosen(self, leaf: int) -> Floats:
         menu, rows = self._menu, self._chosen(self._appraisal.members[leaf])
         least = ints([menu.jobs[job].gpus.min for job in menu.rows.job[rows].tolist()])
-        return np.minimum(menu.gpus_by_pool(rows), least[:, None]).max(axis=0, initial=0) * 1.0  # type: ignore[no-any-return]
+        return np.minimum(menu.gpus_by_pool(rows), least[:, None]).max(axis=0, initial=0) * 1.0
 
     def could_use(self, leaf: int, spare: Floats) -> bool:
         values, footprints = self._appraisal.values, self._footprints

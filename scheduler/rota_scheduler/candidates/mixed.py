@@ -68,7 +68,9 @@ class Mixer:
         job, gpus = ints(at for at, _ in splits), ints(split.sum() for _, split in splits)
         speeds = [self._speeds_at(at, int(split.sum())) for at, split in splits]
         pairs = list(zip(speeds, (split for _, split in splits), strict=True))
-        rate = floats(speed @ split * speed[split > 0].all() for speed, split in pairs) * BALANCE_EFFICIENCY / gpus
+        rate = (
+            floats(float(speed @ split * speed[split > 0].all()) for speed, split in pairs) * BALANCE_EFFICIENCY / gpus
+        )
         variant = ints(self._variants.index(at, None, None, _parts(split)) for at, split in splits)
         rows = fresh_rows(job, np.full_like(job, MIXED_POOL), gpus, rate, gpus, variant)
         return rows.take(np.flatnonzero(rate > 0)[np.argsort(job[rate > 0], kind="stable")])

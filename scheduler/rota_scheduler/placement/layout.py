@@ -42,7 +42,7 @@ class Layout:
 
     @property
     def staying(self) -> Bools:
-        return (self.row >= 0) & (self.row == self.menu.current_row)  # type: ignore[no-any-return]
+        return (self.row >= 0) & (self.row == self.menu.current_row)
 
     def keep(self, jobs: Bools, sign: int = 1) -> None:
         """Put many jobs where they are now, whether or not they fit; with sign -1, take them off again."""

@@ -116,7 +116,7 @@ class Packing:
         if leaf >= 0 and len(appraisal.members) > 1:
             use = appraisal.by_leaf(np.where(self._movable, self._chosen, self.layout.row))
             pools = [pool for pool, _ in menu.parts(self._chosen[job])]
-            borrows = (use > appraisal.entitled.fair)[:, pools].any(axis=1)
+            borrows = (use > appraisal.entitled.fair)[:, pools].sum(axis=1) > 0
             if not borrows[leaf]:
                 ranks[borrows[appraisal.leaf] & (appraisal.leaf >= 0)] = -1
         return ranks

@@ -145,7 +145,7 @@ def _best_domain(order: Ints, domain: Ints, slots: Ints, rank: Floats, workers: 
     enough = np.flatnonzero(total >= workers)
     if not len(enough):
         return order[:0]
-    return order[domain[order] == enough[np.lexsort((total[enough], price[enough]))[0]]]  # type: ignore[no-any-return]
+    return order[domain[order] == enough[np.lexsort((total[enough], price[enough]))[0]]]
 
 
 def _fill(hosts: Ints, slots: Ints, workers: int) -> list[int]:

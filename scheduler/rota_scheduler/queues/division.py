@@ -91,7 +91,7 @@ class Division:
     def _floor(self, leaf: int, stage: int) -> Floats:
         if stage == 0:
             return np.maximum(self._entitled.fair[leaf], self._chooser.largest_chosen(leaf))
-        return self._entitled.guaranteed[leaf] if stage == 1 else self._fixed[leaf]  # type: ignore[no-any-return]
+        return self._entitled.guaranteed[leaf] if stage == 1 else self._fixed[leaf]
 
     def _lend(self) -> None:
         """Queues that gave up more than turned out to be needed come first."""

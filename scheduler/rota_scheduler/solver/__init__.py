@@ -41,7 +41,7 @@ class Solution:
 
 def solve(choices: Choices, capacity: Floats, tolerance: float = TOLERANCE) -> Solution:
     capacity = np.maximum(capacity, 0)
-    fitting = (choices.use <= capacity + SLACK).all(axis=1)
+    fitting = (choices.use > capacity + SLACK).sum(axis=1) == 0
     rows = np.flatnonzero(fitting[choices.kind] & (choices.value > 0))
     favourites = rows[argmax_by(choices.job[rows], choices.value[rows])]
     if (choices.use[choices.kind[favourites]].sum(axis=0) <= capacity + SLACK).all():
