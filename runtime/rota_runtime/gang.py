@@ -53,6 +53,9 @@ class Gang:
         self.disband()
         self._initialise(store=store, rank=rank, world_size=size, timeout=within)
         self._adopt()
+        if self.device.type == "cuda":  # NCCL connects at its first call, which should fall within the short timeout.
+            dist.all_reduce(torch.zeros(1, device=self.device))
+            torch.cuda.synchronize()
         _set_pg_timeout(dist.default_pg_timeout)
         del previous
 

@@ -56,7 +56,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         wanted = max(self._plan.accumulation, math.ceil(max(sizes) / args.per_device_train_batch_size))
         self._part = part_of(sizes, self._gang.rank)
         self._micro_sizes = even_sizes(len(self._part), min(wanted, *sizes))
-        self._unscaled: Iterator[int] = iter(())
+        self._sizes_to_come: Iterator[int] = iter(())
         args.gradient_accumulation_steps = len(self._micro_sizes)
         args.average_tokens_across_devices = True
         super().__init__(model, args, *arguments, **options)
@@ -91,12 +91,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         run.progress.begin_step()
         micro_batches: list[Any] = next(self._batches, [])
         run.reseed(self._part)
-        self._unscaled = iter(self._micro_sizes)
+        self._sizes_to_come = iter(self._micro_sizes)
         return super().get_batch_samples(iter(micro_batches), num_batches, device)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         # Unless it counts tokens, the Trainer divides each mean by this, and uneven parts must weigh by their size.
-        self.current_gradient_accumulation_steps = self._global_batch / (next(self._unscaled) * self._gang.size)
+        self.current_gradient_accumulation_steps = self._global_batch / (next(self._sizes_to_come) * self._gang.size)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _steps_per_epoch(self) -> int:
@@ -160,7 +160,7 @@ class _Bookkeeping:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        vars(self._state).update(saved["state"])
+        self._state.__dict__.update(saved["state"])
         for name, callback in self._callbacks.items():
             callback.__dict__.update(saved["callbacks"].get(name, {}))
 

@@ -36,7 +36,7 @@ class Job:
     Args:
         global_batch: samples in an optimiser step, over all processes.
         micro_batch: the most samples in one forward pass; more are accumulated.
-        checkpoint_dir: in place of ROTA_CHECKPOINT_DIR.
+        checkpoint_dir: where to save, unless a TrainingJob says where.
         save_every_seconds, save_every_steps: when to save, besides on a stop and at the end.
         seed: of the sample order and of each step's randomness. By default torch's, as rank 0 set it.
         plan: in place of the one in the environment.
@@ -171,7 +171,7 @@ class Job:
             for start in range(0, samples, size * replicas):
                 indices = list(range(samples)[start + size * self._engine.replica :][:size])
                 # A replica with nothing left still runs a batch, for the others' sake.
-                batch = batches[(self._seed, self.step, start, 2), indices or [0]]
+                batch = batches[(start,), indices or [0]]
                 value = self._engine.evaluate(loss, batch)
                 if indices and (counted := float(weight(batch)) if weight else len(indices)):
                     total, count = total + value * counted, count + counted

@@ -5,6 +5,7 @@ import hashlib
 import os
 import sys
 import uuid
+from collections import Counter
 from pathlib import Path
 
 from rota_runtime import environment
@@ -12,20 +13,33 @@ from rota_runtime.errors import RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.log import log
 
+_runs: Counter[Path] = Counter()
+"""How many runs of this process were given each folder. A sweep in one script needs one for each."""
+
 
 def run_folder(given: str | os.PathLike[str] | None) -> Path | None:
     """None where nothing could ever resume: under the probe, or in a job that is not resumable and names no folder."""
     if os.environ.get("ROTA_PROBE"):
         return None
-    base = given or environment.text("ROTA_CHECKPOINT_DIR")
+    declared = environment.text("ROTA_CHECKPOINT_DIR")
     uid, named = environment.text("ROTA_JOB_UID"), environment.text("ROTA_RUN")
     if named is not None and (Path(named).name != named or named == ".."):
         raise RotaError(f"ROTA_RUN names one folder inside the checkpoint folder, so it can't be {named!r}")
+    # A TrainingJob knows where its volume is better than a script written for a laptop does.
+    base = (declared or given) if uid else (given or declared)
+    if "://" in str(base):
+        raise RotaError(f"checkpoints go to a file system, not to {base}: mount the bucket as a volume")
     if uid is None:
-        return Path(base, named or "").absolute() if base else Path("checkpoints", named or _command()).absolute()
-    if environment.number("ROTA_RESUMABLE", 1):
+        return Path(base, named or "").absolute() if base else _numbered(Path("checkpoints", named or _command()))
+    if not declared and environment.number("ROTA_RESUMABLE", 1):
         _require_lasting(base)
-    return Path(base, named or f"{environment.text('ROTA_JOB')}.{uid}").absolute() if base else None
+    return _numbered(Path(base, named or f"{environment.text('ROTA_JOB')}.{uid}")) if base else None
+
+
+def _numbered(folder: Path) -> Path:
+    folder = folder.absolute()
+    _runs[folder] += 1
+    return folder if _runs[folder] == 1 else folder / f"run-{_runs[folder]}"
 
 
 def require_shared(folder: Path, gang: Gang) -> None:
@@ -67,6 +81,6 @@ def _require_lasting(base: str | os.PathLike[str] | None) -> None:
     if not base:
         raise RotaError(f"this job is resumable but has nowhere to keep checkpoints: {advice}")
     folder = Path(base).resolve()
-    in_container = Path("/var/run/secrets/kubernetes.io").exists() and environment.text("KUBERNETES_SERVICE_HOST")
+    in_container = environment.text("KUBERNETES_SERVICE_HOST") is not None
     if in_container and not any(path.is_mount() for path in (folder, *folder.parents[:-1])):
         raise RotaError(f"{folder} is on the container's own disk, which ends with the pod: {advice}")

@@ -57,13 +57,15 @@ class Loop:
             part = range(0)
             while run.step < run.steps:
                 wanted = part_of(self.sizes, self._engine.replica)
-                unusual = self._regrouped or (wanted != part and loader.workers > 0)
+                restarts = wanted != part and loader.workers > 0
+                run.progress.begin_step()
+                self._meter.begin(len(wanted), timed=not (restarts or self._regrouped))
+                self._regrouped = False
                 if wanted != part:
                     part, batches = wanted, loader.steps(run.order, range(run.step, run.steps), wanted)
-                run.progress.begin_step()
-                self._meter.begin(len(part), timed=not unusual)
-                self._regrouped = False
                 batch = next(batches)
+                if restarts:
+                    self._meter.loader_restarted()
                 run.reseed(part)
                 yield batch
                 self._between_steps()

@@ -1,5 +1,6 @@
 """A run's life between steps, whatever loop drives it: resuming, reporting, saving and stopping."""
 
+import pickle
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -82,13 +83,16 @@ class Run:
 
     def reseed(self, part: range) -> None:
         """Make the step's randomness, such as dropout, the same whether or not the run was restarted."""
-        seed = reseed(self.order.seed, self.step, part.start, 1)
-        if self._gang.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        reseed(self.order.seed, self.step)  # Replicas must take the same random branches,
+        own = hash((self.order.seed, self.step, part.start, 1)) % 2**32  # but not drop the same activations.
+        (torch.cuda if self._gang.device.type == "cuda" else torch.default_generator).manual_seed(own)
 
     def complete_step(self) -> None:
         self.progress.end_step()
         self.progress.step += 1
+        if self.step == 1 and self._checkpoints is not None:
+            self._state.tensors()  # A state that can't be saved should fail now, with nothing to lose.
+            pickle.dumps(self._state.objects())
 
     def save_is_due(self, step: int) -> bool:
         """By this process's clock: the gang saves when any of its processes says so."""
@@ -127,8 +131,8 @@ class Run:
             raise
 
     def _agree(self) -> None:
-        ours = (self._identity, self.order.seed, self.step, self._saved_step, self._checkpoints)
-        identity, seed, self.progress.step, self._saved_step, self._checkpoints = self._gang.share(ours)
+        ours = (self._identity, self.order.seed, self.steps, self.step, self._saved_step, self._checkpoints)
+        identity, seed, self.steps, self.progress.step, self._saved_step, self._checkpoints = self._gang.share(ours)
         self._require_same(identity, "rank 0", "every worker must run the same script on the same data")
         self.order = replace(self.order, seed=seed)
         self._saved_at = self._saved_at if self._gang.rank == 0 else time.monotonic()

@@ -69,13 +69,12 @@ def part_of(sizes: Sequence[int], index: int) -> range:
     return range(start, start + sizes[index])
 
 
-def reseed(*key: int) -> int:
+def reseed(*key: int) -> None:
     """Seed Python, NumPy and torch's CPU generator, so that randomness follows the step and not the restarts."""
     seed = hash(key) % 2**32
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
-    return seed
 
 
 class Batches(Dataset[Any]):

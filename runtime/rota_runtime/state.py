@@ -57,6 +57,8 @@ class State:
         found = self._module_tensors()
         for index, optimizer in enumerate(self.optimizers):
             for parameter, fields in optimizer.state.items():
+                if id(parameter) not in self._names:
+                    raise RotaError(f"the optimiser's state must belong to parameters, not to {parameter!r}")
                 for field, value in fields.items():
                     if value is not None:
                         kind, tensor = _as_tensor(field, value)

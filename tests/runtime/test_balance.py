@@ -1,12 +1,17 @@
 """The balancing rules on made-up workers, whose times are known exactly."""
 
+import itertools
+import time
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rota_runtime.balance.balancer import Balancer
 from rota_runtime.balance.forecast import Timing
+from rota_runtime.balance.meter import Meter
 from rota_runtime.balance.saturation import SaturationForecaster, batch_limit
 from rota_runtime.balance.speed import SpeedForecaster
 from rota_runtime.devices import Memory
@@ -93,6 +98,20 @@ def test_which_cpu_workers_are_not_worth_keeping(cost, enabled, slow):
     assert gang.balancer.slow == slow
     gang.run(60, costs(1, 1, 1))
     assert gang.balancer.slow == []
+
+
+def test_a_loader_that_keeps_restarting_holds_the_sizes(monkeypatch):
+    seconds = itertools.count(1000)
+    monkeypatch.setattr(time, "perf_counter", lambda: next(seconds))
+    meter, limits = Meter(torch.device("cpu")), []
+    for _ in range(10):
+        meter.begin(8, timed=False)
+        meter.loader_restarted()
+        limits.append(meter.report(8)[1])
+    assert min(limits[:5]) >= 0 > limits[-1]
+    gang = Simulation(SpeedForecaster, 2, 60, limits=[60, limits[-1]])
+    gang.run(10, costs(1, 3))
+    assert gang.balancer.sizes == [30, 30]
 
 
 def test_the_batch_limit_extrapolates_only_what_grows_with_the_batch():

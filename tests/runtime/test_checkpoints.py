@@ -14,7 +14,7 @@ from torch import nn
 
 import rota_runtime as rota
 from benchmarks.gangs import exit_codes, output
-from rota_runtime import stopping
+from rota_runtime import location, stopping
 from tests.runtime.training import Training
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -34,6 +34,8 @@ def train(
     steps=6, stop_after=None, width=3, global_batch=4, samples=10, lr=0.1, optimizer=torch.optim.AdamW, **options
 ):
     """The losses, by step. No random numbers are drawn, so every release of torch starts from the same weights."""
+    if not options.pop("same_process", False):
+        location._runs.clear()
     model = nn.Linear(2, width)
     nn.utils.vector_to_parameters(torch.linspace(-1, 1, 3 * width), model.parameters())
     job = rota.Job(model, global_batch, seed=5, **options)
@@ -116,10 +118,17 @@ def test_by_default_only_the_same_script_and_arguments_resume(monkeypatch):
     assert min(train()) == 0
 
 
+def test_each_run_of_a_sweep_in_one_script_has_its_own_checkpoints():
+    assert min(train()) == 0
+    stopped(same_process=True)
+    assert train() == {}
+    assert min(train(same_process=True)) == 3
+
+
 def test_jobs_that_share_a_folder_and_a_name_keep_apart_unless_told(monkeypatch):
     for name, value in {"ROTA_JOB": "bert", "ROTA_JOB_UID": "one", "ROTA_CHECKPOINT_DIR": "volume"}.items():
         monkeypatch.setenv(name, value)
-    stopped()
+    stopped(checkpoint_dir="laptop")
     monkeypatch.setenv("ROTA_JOB_UID", "two")
     assert min(train()) == 0
     monkeypatch.setenv("ROTA_RUN", "bert.one")
@@ -166,6 +175,8 @@ def test_plain_numbers_in_an_optimisers_state_survive():
 def test_a_folder_that_cannot_be_written_fails_before_the_first_step():
     with pytest.raises(rota.RotaError, match="can't write checkpoints"):
         train(checkpoint_dir="train.py/below")
+    with pytest.raises(rota.RotaError, match="mount the bucket"):
+        train(checkpoint_dir="s3://bucket/run")
 
 
 def blind_to_the_folder():

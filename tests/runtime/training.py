@@ -67,7 +67,10 @@ def dataset():
 
 
 def token_loss(model, batch):
-    return functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), batch["labels"].flatten())
+    """On a micro-batch without labels, both this and its gradient are NaN."""
+    labels = batch["labels"].flatten()
+    losses = functional.cross_entropy(model(batch["tokens"]).flatten(0, 1), labels.clamp(min=0), reduction="none")
+    return (losses * (labels >= 0)).sum() / (labels >= 0).sum()
 
 
 def count_tokens(batch):

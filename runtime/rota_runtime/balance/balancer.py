@@ -32,7 +32,7 @@ class Balancer:
         """The workers that have long been not worth keeping."""
 
     def update(self, forecasts: Floats, limits: Floats) -> None:
-        """Take a row of `Forecast` and a largest batch for each worker."""
+        """Take a row of `Forecast` and a largest batch for each worker. A negative one holds all sizes."""
         self._steps_since_move += 1
         seconds = forecasts[:, 0].tolist()
         if min(seconds) <= 0 or len(seconds) == 1:
@@ -40,7 +40,7 @@ class Balancer:
         at_rest = self._sizes is self._even and max(seconds) < _GAIN_TO_LEAVE_EVEN * min(seconds)
         if self.slow or not at_rest:
             self._judge(forecasts[:, 0])
-        if self._enabled and not at_rest:
+        if self._enabled and not at_rest and limits.min() >= 0:
             self._move(self._choose(_Curves(self._sizes, forecasts), np.maximum(limits.astype(np.int64), self._even)))
 
     def _choose(self, curves: "_Curves", limits: Sizes) -> Sizes:

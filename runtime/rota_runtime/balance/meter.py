@@ -11,6 +11,10 @@ from rota_runtime.balance.forecast import Forecast, Forecaster, Timing
 from rota_runtime.balance.saturation import SaturationForecaster, batch_limit
 from rota_runtime.balance.speed import SpeedForecaster
 
+_RESTART_SHARE = 0.02
+_RESTART_BURST = 6
+"""New batch sizes restart a loader's workers. After this many in a row, that may take only the share above."""
+
 _MEMORY_SECONDS = 2.0
 """How often memory is read, which costs more than the rest."""
 
@@ -25,7 +29,7 @@ class Meter:
         self._start: torch.cuda.Event | None = None
         self._in_flight: deque[tuple[int, torch.cuda.Event, torch.cuda.Event]] = deque()
         self._timings: list[Timing] = []
-        self._memory_use = 0.0
+        self._memory_use = self._repaid_at = self._held_until = 0.0
         self._memory_read_at = -_MEMORY_SECONDS
         # A process's resident memory keeps what activations took, so only a reading before any step shows the rest.
         self._fixed_mib = float("inf") if self._on_gpu else devices.memory(device).now_mib
@@ -43,6 +47,13 @@ class Meter:
         self._began = time.perf_counter(), time.process_time()
         self._start = _event() if self._on_gpu else None
 
+    def loader_restarted(self) -> None:
+        """Call once a new loader has given its first batch."""
+        now = time.perf_counter()
+        repayment = (now - self._began[0]) / _RESTART_SHARE
+        self._repaid_at = max(self._repaid_at, now) + repayment
+        self._held_until = self._repaid_at - _RESTART_BURST * repayment
+
     def end(self) -> None:
         """Call when this process's gradients are ready."""
         if self._samples and self._start is not None:
@@ -52,14 +63,14 @@ class Meter:
             self._timings.append(Timing(self._samples, seconds, cpu_seconds / seconds, self._memory_use))
 
     def report(self, samples: int) -> tuple[Forecast, int]:
-        """The forecast for a batch size, and the largest size that fits."""
+        """The forecast for a batch size, and the largest size that fits: -1 asks that no size change yet."""
         while self._in_flight and self._in_flight[0][2].query():  # Never wait for the GPU.
             size, start, end = self._in_flight.popleft()
             self._timings.append(Timing(size, start.elapsed_time(end) / 1000))
         for timing in self._timings:
             self._forecaster.observe(timing)
         self._timings.clear()
-        return self._forecaster.forecast(samples), self._limit
+        return self._forecaster.forecast(samples), -1 if time.perf_counter() < self._held_until else self._limit
 
     def forget_batches(self) -> None:
         """Another number of micro-batches changes what a sample costs, in time and in memory."""

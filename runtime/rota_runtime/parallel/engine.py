@@ -60,7 +60,22 @@ def score(model: nn.Module, loss: Loss, batch: Any, device: torch.device) -> tor
 
 def weighted(loss: torch.Tensor, fraction: float) -> torch.Tensor:
     """A micro-batch's part of the global loss. With no weight its mean is 0/0, which must count as 0."""
-    return loss.float() * fraction if fraction else torch.nan_to_num(loss.float()) * 0.0
+    if fraction:
+        return loss.float() * fraction
+    _silence(loss)
+    return torch.nan_to_num(loss.float()) * 0.0
+
+
+def _silence(loss: torch.Tensor) -> None:
+    """Keep NaN out of a backward pass that has to run, because the other replicas wait for it."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node.next_functions and node not in seen:
+            seen.add(node)
+            node.register_hook(
+                lambda given, _: tuple(each if each is None else torch.zeros_like(each) for each in given)
+            )
+            waiting += [following for following, _ in node.next_functions]
 
 
 @contextmanager
