@@ -82,7 +82,7 @@ class Footprints:
         menu = self._layout.menu
         per_worker, per_gpu = (table[menu.need[first]] for table in menu.needs.tables())
         worker_gpus = ints(need.worker_gpus or 0 for need in menu.needs.all)[menu.need[first]]
-        columns = []
+        columns: list[Floats] = []
         for resource, pool, unit in self._scarce:
             gpus = self.gpus[:, pool]
             workers = np.ceil(gpus / np.where(worker_gpus > 0, worker_gpus, menu.fleet.node_gpus[pool]))
