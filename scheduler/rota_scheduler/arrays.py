@@ -1,6 +1,8 @@
 """Array types, and the few operations on runs of rows that the vectorised steps share."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,21 +15,21 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def ints(values: Iterable[int]) -> Ints:
-    return np.array(list(values), dtype=np.int64)
+    return np.fromiter(values, np.int64)
 
 
 def floats(values: Iterable[float]) -> Floats:
-    return np.array(list(values), dtype=np.float64)
+    return np.fromiter(values, np.float64)
 
 
 def bools(values: Iterable[bool]) -> Bools:
-    return np.array(list(values), dtype=bool)
+    return np.fromiter(values, np.bool_)
 
 
 def codes(values: Iterable[Key]) -> tuple[Ints, list[Key]]:
     """Each value as an index into the distinct values, which are in order of appearance."""
-    seen: dict[Key, int] = {}
-    return ints([seen.setdefault(value, len(seen)) for value in values]), list(seen)
+    seen: dict[Key, int] = defaultdict(count().__next__)
+    return ints(map(seen.__getitem__, values)), list(seen)
 
 
 def distinct_rows(*columns: Ints | Bools) -> tuple[Ints, Ints]:
@@ -48,14 +50,22 @@ def distinct_rows(*columns: Ints | Bools) -> tuple[Ints, Ints]:
 
 def run_starts(keys: Ints) -> Ints:
     """Where each run of equal keys begins."""
-    starts = np.ones(len(keys), dtype=bool)
+    starts = np.empty(len(keys), dtype=bool)
+    starts[:1] = True
     starts[1:] = keys[1:] != keys[:-1]
-    return np.flatnonzero(starts)
+    return starts.nonzero()[0]
+
+
+def run_lengths(starts: Ints, total: int) -> Ints:
+    lengths = np.empty_like(starts)
+    lengths[:-1] = starts[1:]
+    lengths[-1:] = total
+    return lengths - starts
 
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`arange(start, start + length)` for each pair, joined."""
-    return np.repeat(starts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum())
+    return (starts - lengths.cumsum() + lengths).repeat(lengths) + np.arange(lengths.sum())
 
 
 def sum_by(keys: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
@@ -79,6 +89,6 @@ def min_by(keys: Ints, values: Floats, size: int) -> Floats:
 def argmax_by(keys: Ints, values: Floats) -> Ints:
     """The first row with the largest value in each run of equal keys."""
     starts = run_starts(keys)
-    largest = np.repeat(np.maximum.reduceat(values, starts), np.diff(starts, append=len(keys)))
-    rows = np.flatnonzero(values == largest)
+    largest = np.maximum.reduceat(values, starts).repeat(run_lengths(starts, len(keys)))
+    rows = (values == largest).nonzero()[0]
     return rows[run_starts(keys[rows])]

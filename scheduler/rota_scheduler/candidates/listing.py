@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, Ints, floats, ints, run_starts
+from rota_scheduler.arrays import Bools, Floats, Ints, floats, ints, run_lengths, run_starts
 from rota_scheduler.candidates.sizes import allowed_pools, configurations, fewest_nodes, sizes
 from rota_scheduler.candidates.table import MIXED_POOL, Candidates
 from rota_scheduler.candidates.variants import Variants
@@ -93,5 +93,5 @@ def undominated(rows: Candidates, need_is_own: Bools) -> Candidates:
     band = np.cumsum(np.diff(keys // (MAX_GPUS + 1), prepend=-1) != 0) * 64.0
     height = band + np.clip(np.log(rows.rate[order]), -30, 30)
     best_so_far = np.maximum.accumulate(np.where(need_is_own[order], height, 0))
-    best_smaller = np.repeat(np.append(0, best_so_far)[size_starts], np.diff(size_starts, append=len(keys)))
+    best_smaller = np.repeat(np.append(0, best_so_far)[size_starts], run_lengths(size_starts, len(keys)))
     return rows.take(order[(height > best_smaller) | (rows.pool[order] == MIXED_POOL)])

@@ -7,6 +7,7 @@ beyond that each doubling gives 1.8x, or what the last two rows gave if that is 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,7 @@ class Speeds:
     def _read(self, jobs: Sequence[Job], fleet: Fleet) -> Rows:
         """A row for each type that a given row names, sorted so that the one to believe comes first."""
         groups = [() if job.model else rows for job in jobs for rows in (job.measured, job.throughput)]
-        given = [row for rows in groups for row in rows]
+        given = list(chain.from_iterable(groups))
         group = np.repeat(np.arange(len(groups)), ints(map(len, groups)))
         name, names = codes([row.gpu_type for row in given])
         named = [fleet.pools_named(asked) or self._absent_type(asked, fleet) for asked in names]
@@ -111,7 +112,10 @@ class Speeds:
         key = (job * len(self._types) + kind) * SIZES + gpus
         rows = Rows(key, floats([row.steps_per_second for row in given])[source], nodes, declared == 0)
         vagueness = 1023 - ints(map(len, names))[name[source]]
-        return rows.take(np.lexsort(((nodes * 2 + declared) * 1024 + vagueness, key)))
+        order = np.argsort(key, kind="stable")
+        if not np.diff(key[order]).all():
+            order = np.lexsort(((nodes * 2 + declared) * 1024 + vagueness, key))
+        return rows.take(order)
 
     def _absent_type(self, name: str, fleet: Fleet) -> list[int]:
         if len(self._types) == len(fleet.pools) + MAX_ABSENT_TYPES:

@@ -5,6 +5,7 @@ import numpy as np
 from rota_scheduler.arrays import Bools, Ints
 from rota_scheduler.placement.eviction import displace
 from rota_scheduler.placement.layout import Layout
+from rota_scheduler.standing import Spot
 from rota_scheduler.valuation import Appraisal
 
 MAX_DISPLACEMENTS = 24
@@ -47,7 +48,7 @@ class Packing:
         pool, gpus = (np.append(column, -1)[row] for column in (menu.rows.pool, menu.rows.gpus))
         total = np.cumsum(standing.gpus)
         so_far = total - (total - standing.gpus)[standing.first_worker[standing.job]]
-        return menu.anchored[standing.job] & (pool == menu.fleet.pool[standing.node]) & (so_far <= gpus)  # type: ignore[no-any-return]
+        return menu.anchored[standing.job] & (pool == menu.fleet.pool[standing.node]) & (so_far <= gpus)
 
     def _release(self, workers: Ints) -> None:
         standing = self._menu.standing
@@ -65,11 +66,38 @@ class Packing:
         )
         growth = np.where(menu.anchored[job], np.sign(table.gpus[rows] - menu.standing.kept_gpus[job]), 2)
         order = np.lexsort((-self._values[rows], -table.gpus[rows], -width, freedom[site[need]], growth))
-        for row, at in zip(rows[order].tolist(), job[order].tolist(), strict=True):
+        last_spots: dict[object, list[Spot]] = {}
+        kinds = zip(
+            *(
+                column[order].tolist()
+                for column in (
+                    need,
+                    table.pool[rows],
+                    table.gpus[rows],
+                    menu.standing.assigned[job],
+                    self.layout.unstoppable[job],
+                )
+            ),
+            strict=True,
+        )
+        for row, at, kind in zip(rows[order].tolist(), job[order].tolist(), kinds, strict=True):
             if menu.anchored[at]:
                 self._release(np.arange(*menu.standing.first_worker[at : at + 2]))
+            elif kind in last_spots and self._fits_again(row, last_spots[kind]):
+                continue
             if not self.layout.place(row) and not self._make_room(row):
                 self.failed.append(row)
+            elif len(self.layout.spots[at]) == 1 and not menu.anchored[at]:
+                last_spots[kind] = self.layout.spots[at]
+
+    def _fits_again(self, row: int, spots: list[Spot]) -> bool:
+        """The node that suited the last such job best suits this one even better, while it has idle room."""
+        room, ((node, gpus),) = self.layout.room, spots
+        idle = room.free[node] - max(room.vacating[node], room.claimed[node])
+        fits = idle >= gpus and room.fits(self._menu.needs.all[self._menu.need[row]], node, gpus)
+        if fits:
+            self.layout.put(row, spots)
+        return bool(fits)
 
     def _make_room(self, row: int) -> bool:
         """Move other jobs, if that loses less than the candidate gains over its job's next best."""

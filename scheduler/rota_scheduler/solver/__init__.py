@@ -10,7 +10,7 @@ import numpy as np
 from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, run_starts
 from rota_scheduler.solver.exact import polish
 from rota_scheduler.solver.knapsack import SLACK, Knapsack, merge, split
-from rota_scheduler.solver.relaxation import WHOLE_LP_COLUMNS, relax
+from rota_scheduler.solver.relaxation import relax
 from rota_scheduler.solver.rounding import dive, round_down, upgrade
 
 TOLERANCE = 1e-3
@@ -74,25 +74,24 @@ def _search(problem: Knapsack, current: Bools, relative_tolerance: float) -> tup
     relaxation = relax(problem)
     bound = relaxation.bound
     best = upgrade(problem, round_down(problem, relaxation.x), relaxation.prices)
-    if current.any():
-        standing = round_down(problem, current * problem.count[problem.group].astype(float))
-        standing = upgrade(problem, standing, relaxation.prices)
-        if problem.value @ (standing - best) >= -1e-9:
-            best = standing
     worth = float(np.maximum(problem.value, 0) @ relaxation.x)
-    tolerance = relative_tolerance * worth
+    tolerance, wide = relative_tolerance * worth, WIDE_GAP * worth
+    standing = round_down(problem, current * problem.count[problem.group].astype(float))
+    if current.any() and problem.value @ (best - standing) < wide:
+        standing = upgrade(problem, standing, relaxation.prices)
+        if problem.value @ (best - standing) <= 1e-9:
+            best = standing
 
     def shortfall() -> float:
         return max(bound - float(problem.value @ best), 0.0)
 
-    if shortfall() > tolerance and len(problem.group) > WHOLE_LP_COLUMNS:
+    if shortfall() > tolerance:
+        best, bound = polish(problem, relaxation, best, tolerance / 2, effort=1)
+    if shortfall() > max(tolerance, wide / 2):
         for found in dive(problem, relaxation):
-            if problem.value @ (found - best) > 1e-9:
-                best = found
+            best = found if problem.value @ (found - best) > 1e-9 else best
             if shortfall() <= tolerance:
                 break
-    if shortfall() > tolerance:
-        best, bound = polish(problem, relaxation, best, tolerance / 10, effort=1)
-    if shortfall() > WIDE_GAP * worth:
-        best, bound = polish(problem, relaxation, best, WIDE_GAP * worth / 2, effort=8)
+    if shortfall() > wide:
+        best, bound = polish(problem, relaxation, best, wide / 2, effort=8)
     return best, shortfall()

@@ -1,4 +1,4 @@
-"""The last step: CP-SAT on the jobs near the margin. On a small problem that is all of them, so it is exact."""
+"""CP-SAT on the jobs near the margin. On a small problem that is all of them, so it is exact."""
 
 import numpy as np
 

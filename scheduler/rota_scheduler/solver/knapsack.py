@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, ranges, run_starts
+from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, ranges, run_lengths, run_starts
 
 SLACK = 1e-6
 """Capacities hold to this much, so that rounding errors in sums of CPUs and memory refuse nothing."""
@@ -73,7 +73,7 @@ def merge(single: Knapsack) -> tuple[Knapsack, Ints, Ints]:
 
     Returns the merged problem, the original of each of its columns, and each job's group.
     """
-    lengths = np.diff(single.idle, append=len(single.group))
+    lengths = run_lengths(single.idle, len(single.group))
     place = np.arange(len(single.group)) - single.idle[single.group]
     mixed = single.value.view(np.uint64)
     for part in (single.kind, place):

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.optimize import minimize
 
-from rota_scheduler.arrays import Floats, ranges
+from rota_scheduler.arrays import Floats, ranges, run_lengths
 from rota_scheduler.solver.knapsack import Knapsack
 
 
@@ -12,7 +12,7 @@ def rough_prices(problem: Knapsack) -> Floats:
 
     prices @ capacity + sum over groups of count * heat * log sum over columns of exp(profit / heat)
     """
-    lengths = np.diff(problem.idle, append=len(problem.group))
+    lengths = run_lengths(problem.idle, len(problem.group))
     columns = ranges(problem.idle + 1, lengths - 1)
     typical_value = float(np.median(problem.value[columns]))
     typical_use = problem.use.sum(axis=0) / np.maximum((problem.use > 0).sum(axis=0), 1)
