@@ -71,14 +71,15 @@ def _larger_jobs(service: Floats) -> Floats:
     """
     size = service**RANK_SHARPNESS
     if len(size) <= GRID:
-        counts: Floats = (size / (size + size[:, None])).sum(axis=1)
-        return counts - 0.5
+        counts: Floats = (size / (size + size[:, None])).sum(axis=1) - 0.5
+        return counts
     position = np.log(size)
     grid, step = np.linspace(position.min(), position.max() + 1e-3, GRID, retstep=True)
     below, beyond = np.divmod((position - grid[0]) / step, 1)
     mass = sum_by(np.append(below, below + 1).astype(np.int64), np.append(1 - beyond, beyond), GRID)
     counts = np.interp(position, grid, 1 / (1 + np.exp(grid[:, None] - grid)) @ mass)
-    return np.maximum(counts - 0.5, 0)
+    counts = np.maximum(counts - 0.5, 0)
+    return counts
 
 
 def _unfairness(problem: Problem, earliest_end: Floats, had: Floats) -> Floats:
