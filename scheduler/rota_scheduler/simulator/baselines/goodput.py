@@ -13,6 +13,8 @@ from rota_scheduler.snapshot import Snapshot
 
 _EXPONENT = -0.5
 _UNSERVED_PENALTY = 1.1
+_TIE_BREAK = 0.005
+"""Keeps equal jobs from trading places within the solver's tolerance."""
 _NEVER_SECONDS = 1e12
 
 
@@ -32,13 +34,12 @@ class Goodput:
         """Sia minimises the sum of (r G)^-0.5, plus 1.1 for each job left out.
 
         G is a speed over the job's slowest, times its least GPUs.
-        r = max(age - restarts S, 0) / (age + S) discounts moving a running job.
+        r = max(age - restarts S, 0) / (age + S) discounts every start but a job's first.
         """
         c, jobs = problem.candidates, problem.jobs
         age = np.array([job.age_seconds for job in jobs]) + 1e-9
         restarts = np.array([self._starts[job.name] - 1 for job in jobs])
-        running = np.array([job.current is not None for job in jobs])
-        discount = np.where(running, np.maximum(age - restarts * problem.restart, 1e-9) / (age + problem.restart), 1)
+        discount = np.maximum(age - restarts * problem.restart, 1e-9) / (age + problem.restart)
         slowest = min_by(c.job, c.rate, len(jobs)) / [job.gpus.min for job in jobs]
-        goodput = c.rate / slowest[c.job] * np.where(c.current, 1 + 1e-6, discount[c.job])
-        return Valuation(np.maximum(_UNSERVED_PENALTY - goodput**_EXPONENT, 0))
+        goodput = c.rate / slowest[c.job] * np.where(c.current | (restarts < 0)[c.job], 1, discount[c.job])
+        return Valuation(np.maximum(_UNSERVED_PENALTY - goodput**_EXPONENT, 0) * (1 + _TIE_BREAK * c.current))
