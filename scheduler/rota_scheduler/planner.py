@@ -9,6 +9,7 @@ from rota_scheduler.policies.interface import Policy
 from rota_scheduler.queues.tree import Tree
 from rota_scheduler.reporting import report
 from rota_scheduler.scheduling import Schedule
+from rota_scheduler.sharing.amendment import with_sharing
 from rota_scheduler.snapshot import Job, Snapshot
 from rota_scheduler.valuation import Appraisal
 
@@ -25,6 +26,8 @@ def plan(snapshot: Snapshot, policy: Policy | None = None) -> Plan:
     for _ in range(MAX_PASSES):
         schedule = _schedule(snapshot, policy)
         result = report(schedule, snapshot.explain)
+        if schedule.menu.occupancy.in_use:
+            result = with_sharing(snapshot, schedule, result, lambda later: _schedule(later, policy))
         if schedule.final or len(snapshot.jobs) > MAX_REPLANNED_JOBS:
             break
         snapshot = replace(snapshot, jobs=tuple(_carried_out(job, result) for job in snapshot.jobs))

@@ -6,6 +6,7 @@ import numpy as np
 
 from rota_scheduler.arrays import bools, ints
 from rota_scheduler.fleet import Fleet
+from rota_scheduler.sharing.occupancy import Occupancy
 from rota_scheduler.snapshot import Job, JobClass, Settings
 from rota_scheduler.terms import Cause
 
@@ -23,7 +24,7 @@ def in_minimum_run(job: Job, cause: Cause, settings: Settings) -> bool:
 class Standing:
     """`job`, `node` and `gpus` have an entry for each worker that may stay; the rest, one for each job or node."""
 
-    def __init__(self, jobs: Sequence[Job], fleet: Fleet, settings: Settings) -> None:
+    def __init__(self, jobs: Sequence[Job], fleet: Fleet, settings: Settings, occupancy: Occupancy) -> None:
         self.resumable = bools([job.resumable for job in jobs])
         self.guaranteed = bools([job.job_class is JobClass.GUARANTEED for job in jobs])
         self.opportunistic = bools([job.job_class is JobClass.OPPORTUNISTIC for job in jobs])
@@ -34,12 +35,13 @@ class Standing:
         workers = [(at, worker) for at, job in enumerate(jobs) if job.current for worker in job.current.workers]
         job = ints([at for at, _ in workers])
         node = ints([fleet.index.get(worker.node, -1) for _, worker in workers])
-        gpus = ints([worker.gpus for _, worker in workers])
+        self.guest = occupancy.guest
+        gpus = ints([worker.gpus for _, worker in workers]) * ~self.guest[job]
         # The extra last entry answers for nodes that are gone.
         leaving = bools([*(node.leaving for node in fleet.nodes), False])
         cordoned = bools([*(node.cordoned for node in fleet.nodes), False])
         must_move = (leaving[node] | cordoned[node] & self.opportunistic[job]) & self.resumable[job]
-        stays = (node >= 0) & ~(must_move & (not settings.freeze))
+        stays = (node >= 0) & ~(must_move & (not settings.freeze)) & ~occupancy.parting[job]
         self.job, self.node, self.gpus = job[stays], node[stays], gpus[stays]
         self.first_worker = np.searchsorted(self.job, np.arange(len(jobs) + 1))
         self.kept_gpus = np.bincount(self.job, self.gpus, len(jobs)).astype(np.int64)

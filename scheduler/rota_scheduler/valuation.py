@@ -26,6 +26,7 @@ class Appraisal:
         self._menu, self._tree = menu, tree
         self.work = remaining_steps(menu.jobs, menu.rows, menu.speed_known)
         self.values: Floats = np.zeros(len(menu.rows))
+        self.bids: Floats = np.zeros(len(menu.rows))
         self.shares: dict[str, dict[str, float]] = {}
         self.deficits: dict[str, dict[str, float]] = {}
         self.replan_seconds: list[float] = []
@@ -59,6 +60,7 @@ class Appraisal:
         self.advisor = Advisor(menu, self.values)
         self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - self.by_leaf(menu.current_row), 0))
         self.replan_seconds += self.advisor.replan_seconds
+        menu.occupancy.credit_hosts(self.values, menu.first_row, menu.current_row)
 
     def by_leaf(self, rows: Ints) -> Floats:
         """The GPUs of one row a job, or -1, by leaf and pool."""
@@ -108,9 +110,11 @@ class Appraisal:
                 work=self.work[jobs],
                 settings=menu.settings,
                 teams=list(teams),
+                shared_pools=menu.occupancy.pools,
             )
         )
         self.values[rows] = valuation.values
+        self.bids[rows] = valuation.values if valuation.bids is None else valuation.bids
         self.shares |= valuation.shares
         self.deficits |= valuation.deficits
         self.replan_seconds += [] if valuation.replan_seconds is None else [valuation.replan_seconds]

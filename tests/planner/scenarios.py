@@ -64,7 +64,7 @@ def settled(given):
 def check(given, result):
     """Every job is either placed or told why not, and no node takes more than it has."""
     by_name = {node.name: node for node in given.nodes}
-    gpus, resources, added_to = Counter(), defaultdict(Counter), set()
+    gpus, resources, added_to, shared = Counter(), defaultdict(Counter), set(), set()
     assert set(result.assignments) | set(result.waiting) == {job.name for job in given.jobs}
     assert not set(result.assignments) & set(result.waiting)
     for job in given.jobs:
@@ -78,7 +78,8 @@ def check(given, result):
             continue
         assert assignment.gpus == sum(worker.gpus for worker in assignment.workers)
         for worker in assignment.workers:
-            gpus[worker.node] += worker.gpus
+            gpus[worker.node] += 0 if (worker.node, worker.device) in shared else worker.gpus
+            shared |= {(worker.node, worker.device)} if worker.device else set()
             per_gpu = assignment.per_gpu or job.per_gpu
             resources[worker.node].update(job.per_worker)
             resources[worker.node].update({name: amount * worker.gpus for name, amount in per_gpu.items()})

@@ -35,12 +35,13 @@ def current_rows(
             pool[at], variant[at] = MIXED_POOL, variants.index(at, assignment.plan, assignment.per_gpu, parts)
         elif assignment.plan or assignment.per_gpu:
             variant[at] = variants.index(at, assignment.plan, assignment.per_gpu)
-    pool[(pool == len(fleet.pools)) | (standing.kept_gpus == 0) & standing.intact] = MIXED_POOL
+    gpus = standing.kept_gpus + standing.guest
+    pool[(pool == len(fleet.pools)) | (gpus == 0) & standing.intact] = MIXED_POOL
     hosts = np.unique(standing.job * len(fleet.nodes) + standing.node) // max(len(fleet.nodes), 1)
     nodes = np.bincount(hosts, minlength=len(jobs))
 
     work, _ = codes((each.plan, each.parts) for each in variants.all)
-    twins = offered.take((offered.pool == pool[offered.job]) & (offered.gpus == standing.kept_gpus[offered.job]))
+    twins = offered.take((offered.pool == pool[offered.job]) & (offered.gpus == gpus[offered.job]))
     twins = twins.take(work[twins.variant] == work[variant[twins.job]])
     exact = twins.variant == variant[twins.job]
     twins = twins.take(exact | (np.bincount(twins.job, exact, len(jobs)) == 0)[twins.job])
@@ -49,7 +50,7 @@ def current_rows(
     rows = Candidates(
         job=intact,
         pool=pool[intact],
-        gpus=standing.kept_gpus[intact],
+        gpus=gpus[intact],
         rate=np.where(rate > 0, rate, floats([assignment.steps_per_second or 1 for assignment in assignments])),
         stall=np.zeros(len(intact)),
         current=np.ones(len(intact), dtype=bool),

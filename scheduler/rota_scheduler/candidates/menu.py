@@ -15,6 +15,7 @@ from rota_scheduler.fleet import Fleet
 from rota_scheduler.needs import Needs
 from rota_scheduler.performance.plans import modelled_speed
 from rota_scheduler.performance.speeds import Speeds
+from rota_scheduler.sharing.occupancy import Occupancy
 from rota_scheduler.snapshot import Job, Snapshot, Stalls
 from rota_scheduler.standing import Standing
 from rota_scheduler.terms import MIXED
@@ -27,9 +28,10 @@ class Menu:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.settings = snapshot.settings
-        self.jobs = jobs = sorted(snapshot.jobs, key=lambda job: job.name)
         self.fleet = fleet = Fleet(snapshot)
-        self.standing = standing = Standing(jobs, fleet, self.settings)
+        self.occupancy = occupancy = Occupancy(sorted(snapshot.jobs, key=lambda job: job.name), fleet, self.settings)
+        self.jobs = jobs = occupancy.with_guests_needs()
+        self.standing = standing = Standing(jobs, fleet, self.settings, occupancy)
         self.needs = needs = Needs(jobs, fleet)
         self.variants = variants = Variants(jobs, needs)
         self._speeds = Speeds(jobs, fleet)
@@ -46,7 +48,7 @@ class Menu:
             offered = offered.join(more) if len(more) else offered
         self._promised = self._promised_rates(offered)
         offered = offered.take(offered.rate >= self._promised[offered.job])
-        current = current_rows(jobs, fleet, standing, variants, offered)
+        current = occupancy.as_shared(current_rows(jobs, fleet, standing, variants, offered))
         offered = offered.take(~(standing.pinned & ~standing.resumable)[offered.job])
         self._set(
             current.join(self._with_stalls(undominated(offered, variants.need(offered) == needs.of_job[offered.job])))

@@ -13,6 +13,7 @@ from rota_scheduler.policies.switching import INERTIA, net_rates
 from rota_scheduler.policies.time_shares import Space
 from rota_scheduler.policies.total_value import best_total
 from rota_scheduler.policies.water_filling import unreachable
+from rota_scheduler.sharing.tenants import devices_in_use
 
 TOLERANCE = 0.05
 """Candidates within this of a job's cheapest are as good."""
@@ -26,7 +27,7 @@ def value(problem: Problem) -> Valuation:
     table = problem.candidates
     usable = _in_time(problem)
     space = Space(problem, usable)
-    dollars = _gpu_prices(problem)[table.pool] * np.maximum(table.gpus, 1)
+    dollars = _dollars(problem)
     rates = net_rates(problem)
     step_price = 1 / max_by(table.job, usable * rates / dollars, len(problem.jobs))
     saving = (1 + TOLERANCE) * step_price[table.job] * rates - dollars
@@ -70,6 +71,18 @@ def _seconds_to_deadline(problem: Problem) -> Floats:
 def _spare_seconds(problem: Problem) -> Floats:
     seconds = np.nan_to_num(_seconds_to_deadline(problem), posinf=0.0)
     return SPARE * seconds + problem.settings.round_seconds + 2 * problem.restart
+
+
+def _dollars(problem: Problem) -> Floats:
+    """What each candidate costs for its time. The tenants of a GPU split its price."""
+    table, prices = problem.candidates, _gpu_prices(problem)
+    split = np.zeros(len(problem.jobs))
+    names = [pool.name for pool in problem.pools]
+    for jobs in devices_in_use(problem.jobs).values():
+        if (current := problem.jobs[jobs[0]].current) and current.gpu_type in names:
+            split[jobs] = prices[names.index(current.gpu_type)] / len(jobs)
+    shared = table.current & (split[table.job] > 0)
+    return np.where(shared, split[table.job], prices[table.pool] * np.maximum(table.gpus, 1))
 
 
 def _gpu_prices(problem: Problem) -> Floats:

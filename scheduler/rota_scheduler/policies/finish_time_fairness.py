@@ -11,6 +11,7 @@ from rota_scheduler.arrays import Floats, floats
 from rota_scheduler.policies.equal_share import speed_on_slice
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.rounds import realise
+from rota_scheduler.policies.shared_time import with_shared_time
 from rota_scheduler.policies.time_shares import Allocation, Space
 from rota_scheduler.policies.water_filling import Rise, fill
 
@@ -32,7 +33,8 @@ def allocate(problem: Problem) -> Allocation:
 
         return Rise(speeds, float(full.max()))
 
-    return fill(Space(problem), path)
+    space = Space(problem)
+    return with_shared_time(problem, space, fill(space, path))
 
 
 def value(problem: Problem) -> Valuation:

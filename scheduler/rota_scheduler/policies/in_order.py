@@ -39,7 +39,7 @@ def serve(problem: Problem, turn: Floats, claim: Floats) -> Valuation:
     values[chosen[served]] += rank[served] * size[chosen[served]] + 4 * size.max() * (
         running[served] & ~table.current[chosen[served]]
     )
-    return Valuation(values)
+    return Valuation(values, bids=rank[table.job] * speed * size)
 
 
 def _choose(problem: Problem, rates: Floats, events: Ints) -> Ints:

@@ -40,6 +40,8 @@ class Problem:
     settings: Settings
     teams: Sequence[Team] = ()
     """For max-min fairness across queues: a tree that holds every job once."""
+    shared_pools: Sequence[int] = ()
+    """The pools whose GPUs jobs can share. A guest's current candidate uses no GPU: its host's does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,8 @@ class Valuation:
     replan_seconds: float | None = None
     gpus: Floats | None = None
     """Jobs x pools: the GPUs that each is due on average over time, from the policies that have rounds."""
+    bids: Floats | None = None
+    """Each candidate's worth in proportion to its speed, where `values` are not. These decide who shares a GPU."""
 
 
 class Policy(Protocol):

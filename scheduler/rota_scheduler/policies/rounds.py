@@ -36,12 +36,11 @@ def realise(problem: Problem, allocation: Allocation, boost: Floats | None = Non
     running = sum_by(table.job, table.current, len(owed)) > 0
     lag = (owed + TURN_RESTARTS * problem.restart * running) / (PATIENCE_TURNS * turn_seconds)
     lag += lag**3
-    bid = _step_prices(problem, allocation) * np.exp(lag / (1 + np.abs(lag) / MAX_LOG_BID))
-    values = bid[table.job] * net_rates(problem) * (1.0 if boost is None else boost)
+    price = _step_prices(problem, allocation) * np.exp(lag / (1 + np.abs(lag) / MAX_LOG_BID))
+    bids = price[table.job] * net_rates(problem) * (1.0 if boost is None else boost)
 
     age = _round_age(problem)
-    if age is not None:
-        values = _within_round(problem, values, running)
+    values = bids if age is None else _within_round(problem, bids, running)
     age = age or 0.0
     settled = (np.abs(allocation.time - table.current) < 1e-6).all()
     return Valuation(
@@ -50,6 +49,7 @@ def realise(problem: Problem, allocation: Allocation, boost: Floats | None = Non
         {job.name: {OWED: seconds, ROUND_AGE: age} for job, seconds in zip(problem.jobs, owed.tolist(), strict=True)},
         None if settled else round_seconds - age,
         average_gpus(problem, allocation.time),
+        bids,
     )
 
 

@@ -114,7 +114,7 @@ def held_gpus(problem: Problem, rows: Bools | Ints) -> Floats:
     table = problem.candidates
     pool = table.pool[rows]
     held = sum_by(pool + 1, table.gpus[rows], len(problem.pools) + 1)[1:]
-    for job in table.job[rows][pool == MIXED_POOL]:
+    for job in table.job[rows][(pool == MIXED_POOL) & (table.gpus[rows] > 0)]:
         if current := problem.jobs[job].current:
             held += [sum(w.gpus for w in current.workers if w.gpu_type == each.name) for each in problem.pools]
     return held

@@ -84,7 +84,7 @@ class _Stages:
         self.blocks = int(self.block.max()) + 1
         self.frontiers = [Frontier(space, speed.mean(axis=0))]
         self.mixes: list[tuple[Ints, Floats]] = []
-        self.weights = np.zeros((0, self.blocks))
+        self.weights: Floats = np.zeros((0, self.blocks))
 
     def climb(self, rise: Rise) -> tuple[Floats, Floats | None]:
         """The speeds at the highest level within reach, and the prices that bar a higher one, if any do."""

@@ -1,7 +1,7 @@
 """Finds good company for a GPU's tenants among the jobs on offer, looking at a bounded number of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -19,6 +19,10 @@ class Offer(NamedTuple):
     """What is given up by taking it."""
 
 
+Admits = Callable[[list[Offer]], bool]
+"""Whether the last of a group may join the rest."""
+
+
 class Offers:
     """The jobs that could join the GPUs of one pool; the best of each kind go first."""
 
@@ -26,7 +30,8 @@ class Offers:
         self._tenants, self._pool, self._taken = tenants, pool, taken
         self._of_kind: dict[int, list[Offer]] = defaultdict(list)
         for offer in sorted(offers, key=lambda offer: (offer.cost - offer.worth, offer.job)):
-            self._of_kind[tenants.kind[offer.job]].append(offer)
+            if offer.worth > 0:
+                self._of_kind[tenants.kind[offer.job]].append(offer)
         self._named: dict[str, list[int]] = defaultdict(list)
         for kind in self._of_kind:
             self._named[tenants.kinds[kind].name].append(kind)
@@ -44,32 +49,31 @@ class Offers:
             return float("-inf")
         return sum(offer.worth * fractions[kind] - offer.cost for offer, kind in zip(group, kinds, strict=True))
 
-    def best_company(self, present: list[Offer], most: int) -> list[Offer]:
+    def best_company(self, present: list[Offer], most: int, admits: Admits = lambda group: True) -> list[Offer]:
         """The best group found of at most `most`, starting with `present`.
 
         It grows by the best partner each time, and also by one kind alone: the best pair may admit no third.
         """
         own = self._tenants.kind[present[0].job]
-        groups = [present, *self._grown(present, most, self._shortlist(own)), *self._grown(present, most, [own])]
-        return max(groups, key=self.gain)
+        best = self._grown(present, most, self._shortlist(own), admits)
+        return max(best, self._grown(present, most, [own], admits), key=self.gain) if most > len(present) + 1 else best
 
-    def _grown(self, group: list[Offer], most: int, kinds: list[int]) -> Iterator[list[Offer]]:
+    def _grown(self, group: list[Offer], most: int, kinds: list[int], admits: Admits) -> list[Offer]:
         gain = self.gain(group)
         while len(group) < most:
-            larger = [(self.gain(trial), kind, trial) for kind in kinds if (trial := self._with_next(group, kind))]
-            larger = [entry for entry in larger if entry[0] > gain]
-            if not larger:
-                return
-            gain, _, group = max(larger, key=lambda entry: entry[0])
-            kinds = [kind for _, kind, _ in sorted(larger, key=lambda entry: -entry[0])[:SHORTLIST]]
-            yield group
+            trials = ((self.gain(larger), kind) for kind in kinds for larger in islice(self._with(group, kind), 1))
+            kinds = [kind for more, kind in sorted(trials, key=lambda trial: -trial[0]) if more > gain]
+            admitted = (larger for kind in kinds for larger in self._with(group, kind) if admits(larger))
+            if not (larger := next(admitted, None)) or (more := self.gain(larger)) <= gain:
+                break
+            group, gain, kinds = larger, more, kinds[:SHORTLIST]
+        return group
 
-    def _with_next(self, group: list[Offer], kind: int) -> list[Offer] | None:
-        members = {offer.job for offer in group}
-        for offer in self._left(kind):
-            if offer.job not in members and offer.job not in self._taken:
-                return [*group, offer]
-        return None
+    def _with(self, group: list[Offer], kind: int) -> Iterator[list[Offer]]:
+        """The group with each of the best few of a kind."""
+        members = [offer.job for offer in group]
+        offers = (offer for offer in self._left(kind) if offer.job not in self._taken and offer.job not in members)
+        return ([*group, offer] for offer in islice(offers, SHORTLIST))
 
     def _left(self, kind: int) -> list[Offer]:
         offers = self._of_kind.get(kind, [])
@@ -83,6 +87,11 @@ class Offers:
         return list(dict.fromkeys([kind, *kinds, *(other for each in self._rankings for other in self._first(each))]))
 
     def _first(self, kinds: list[int]) -> list[int]:
-        while kinds and not self._left(kinds[0]):
-            del kinds[0]
-        return list(islice(filter(self._left, kinds), SHORTLIST))
+        """The first few that still have offers; those before them that have none are dropped for good."""
+        at = 0
+        while at < min(len(kinds), SHORTLIST):
+            if self._left(kinds[at]):
+                at += 1
+            else:
+                del kinds[at]
+        return kinds[:SHORTLIST]

@@ -6,18 +6,17 @@ Jobs that behave alike are of one kind, and a group is worked out only when it i
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from rota_scheduler.gpu_names import matches
-from rota_scheduler.snapshot import GpuType, Job, Settings, SharedSpeed
+from rota_scheduler.snapshot import GpuType, Job, JobClass, Settings, SharedSpeed
 
 MAX_TENANTS = 8
 SATURATING = 0.8
 """A job that keeps this much of a GPU busy never shares with another that does."""
 UNKNOWN_COMPUTE = 0.3
 """Assumed of a job that has agreed to share and says no more, until its speed is measured."""
-SLICING_EFFICIENCY = 0.93
-"""What switching between processes leaves, as measured on an H100."""
+SWITCHING_LOSS = 0.08
+"""What a job loses beside others that keep the GPU busy, as measured on an H100."""
 
 Group = tuple[int, ...]
 """The kinds of the tenants of one GPU."""
@@ -37,14 +36,16 @@ class Kind:
 
 
 def may_share(job: Job) -> bool:
-    return job.sharing is not None and bool(job.gpu_memory_mib) and job.gpus.largest == 1
+    """A job with execution plans may not: its memory depends on the plan."""
+    plain = job.job_class is JobClass.STANDARD and job.gpus.largest == 1 and not job.plans
+    return job.sharing is not None and bool(job.gpu_memory_mib) and plain
 
 
 def devices_in_use(jobs: Sequence[Job]) -> dict[tuple[str, str], list[int]]:
     """The jobs on each shareable GPU, by node and device."""
     tenants = defaultdict(list)
     for index, job in enumerate(jobs):
-        if job.current and (worker := job.current.workers[0]).device is not None:
+        if job.current and job.current.workers and (worker := job.current.workers[0]).device is not None:
             tenants[worker.node, worker.device].append(index)
     return tenants
 
@@ -77,10 +78,6 @@ class Tenants:
         self._known: dict[tuple[int, int], dict[tuple[str, ...], float]] = {}
         self._fractions: dict[tuple[int, Group], dict[int, float] | None] = {}
 
-    @cached_property
-    def pool_named(self) -> dict[str, int]:
-        return {pool.name: index for index, pool in enumerate(self.pools)}
-
     def known(self, pool: int, kind: int) -> dict[tuple[str, ...], float]:
         """A kind's declared or measured fractions on a pool, by its partners' sorted names. Later ones win."""
         if (pool, kind) not in self._known:
@@ -99,8 +96,13 @@ class Tenants:
             self._fractions[key] = found if found and min(found.values()) > 0 else None
         return self._fractions[key]
 
+    def speed(self, pool: int, group: Group) -> float:
+        """The sum of the fractions; -1 if the group is not allowed."""
+        fractions = self.fractions(pool, group)
+        return -1.0 if fractions is None else sum([fractions[kind] for kind in group])
+
     def expected(self, pool: int, group: Group) -> dict[int, float]:
-        """The same, for a group that runs whether it is allowed or not."""
+        """The fractions of a group that runs, whether it is allowed or not."""
         if len(group) == 1:
             return {group[0]: 1.0}
         sliced = _time_sliced([self.kinds[kind].load for kind in group])
@@ -148,4 +150,4 @@ def _time_sliced(loads: Sequence[float]) -> list[float]:
             level = left / (len(loads) - done)
             break
         left -= load
-    return [SLICING_EFFICIENCY * min(level / load, 1.0) for load in loads]
+    return [min(level / load, 1.0) * (1 - SWITCHING_LOSS * min(sum(loads) - load, 1.0)) for load in loads]
