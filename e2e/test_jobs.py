@@ -128,7 +128,8 @@ def test_what_the_api_server_refuses_is_in_the_status_and_disturbs_nobody(cluste
         cluster.create(manifest, namespace)
     cluster.create(job("good", 8))
     for manifest, namespace, words in cases:
-        condition = cluster.wait_condition(manifest["metadata"]["name"], "Admitted", False, "PodRefused", namespace)
+        reason = "ResourceQuota" if namespace == small else "PodRefused"
+        condition = cluster.wait_condition(manifest["metadata"]["name"], "Admitted", False, reason, namespace)
         assert words in condition["message"]
     cluster.wait_for(lambda: not cluster.pods("greedy", small))
     cluster.wait_condition("good", "Running")
@@ -143,13 +144,13 @@ BAD = {
     "at most 63 characters": job("f" * 64),
     "plans needs model": job("g", plans=["zero3"]),
     'unknown field "spec.gpuType"': job("h", gpuType="A100"),
-    "greater than or equal to 0.001": {
+    "must be at least 0.001": {
         "apiVersion": "rota.dev/v1alpha1",
         "kind": "Queue",
         "metadata": {"name": "i"},
         "spec": {"weight": 0},
     },
-    "less than or equal to 1e+06": {
+    "spec.weight in body should be less than": {
         "apiVersion": "rota.dev/v1alpha1",
         "kind": "Queue",
         "metadata": {"name": "j"},
@@ -177,12 +178,12 @@ def test_training_goes_on_while_rota_is_down(cluster, component):
     assert (uids(cluster, "old"), cluster.status("old")["attempt"]) == (before, 1)
 
 
-def test_a_job_and_its_pods_can_be_deleted_while_rota_is_gone(cluster):
+def test_a_namespace_with_jobs_can_be_deleted_while_rota_is_gone(cluster):
     cluster.add_nodes("A100=2x8")
     cluster.create(job("bert", 16))
     cluster.wait_condition("bert", "Running")
     cluster.kill("operator")
     objects = [*cluster.items("TrainingJob"), *cluster.items("Pod"), *cluster.items("Service")]
     assert not any(each["metadata"].get("finalizers") for each in objects)
-    cluster.delete("TrainingJob", "bert", propagationPolicy="Foreground")
-    cluster.wait_for(lambda: not any(cluster.items(kind) for kind in ("TrainingJob", "Pod", "Service")))
+    cluster.delete("Namespace", cluster.namespace)
+    cluster.wait_for(lambda: not cluster.get("Namespace", cluster.namespace))

@@ -7,16 +7,19 @@ from e2e.builders import job, throughput
 MODEL = {"parameters": 7 * 10**9, "layers": 32, "hidden": 4096, "sequence": 2048, "globalBatch": 64}
 
 
-def test_a_measured_speed_beats_a_declared_one_and_moves_the_job(cluster):
-    cluster.add_nodes("A100=1x8,V100=1x8")
-    truth = {"throughput": throughput({("A100", 4): 10.0, ("V100", 4): 40.0}), "stallSeconds": 1}
-    claimed = {("A100", 4): 80.0, ("V100", 4): 40.0}
-    cluster.create(job("bert", 4, truth, claimed, steps=10**7, resumable=True, profile="sweep"))
-    profile = cluster.wait_for(lambda: (found := cluster.items("ThroughputProfile")[0]["spec"])["stalls"] and found)
-    assert [row["stepsPerSecond"] for row in profile["measured"]] == pytest.approx([10, 40], rel=0.2)
-    progress = cluster.wait_for(lambda: (found := cluster.status("bert")["progress"])["stepsPerSecond"] > 20 and found)
-    assert progress["secondsLeft"] == pytest.approx(10**7 / 40, rel=0.2)
-    assert "V100" in cluster.status("bert")["assignment"]["gpuType"]
+def test_real_speeds_and_stalls_reach_the_status_the_profile_and_the_next_plan(cluster):
+    cluster.add_nodes("A100=1x8")
+    truth = {"throughput": throughput({("A100", 8): 20.0, ("A100", 4): 10.0}), "stallSeconds": 1}
+    claimed = {("A100", 8): 80.0, ("A100", 4): 40.0}
+    cluster.create(job("bert", (4, 8), truth, claimed, steps=10**7, profile="sweep"))
+    progress = cluster.wait_for(lambda: (found := cluster.status("bert")["progress"])["stepsPerSecond"] and found)
+    assert progress["secondsLeft"] == pytest.approx(10**7 / 20, rel=0.2)
+    cluster.create(job("short", 4, {"stepsPerSecond": 0.001}, claimed, steps=1000))
+    profile = cluster.wait_for(
+        lambda: (found := cluster.get("ThroughputProfile", "sweep") or {})["spec"]["stalls"] and found
+    )
+    assert [row["stepsPerSecond"] for row in profile["spec"]["measured"]] == pytest.approx([20, 10], rel=0.2)
+    assert cluster.status("bert")["assignment"]["stepsPerSecond"] == pytest.approx(10, rel=0.2)
 
 
 def test_a_plan_that_runs_out_of_memory_is_replaced_for_free(cluster):

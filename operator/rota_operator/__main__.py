@@ -7,7 +7,7 @@ import asyncio
 import gc
 import logging
 import os
-from contextlib import AsyncExitStack
+from contextlib import suppress
 from typing import Any
 
 import kopf
@@ -16,7 +16,7 @@ from kubernetes.aio import client, config
 
 from rota_operator.api.base import Resource
 from rota_operator.api.names import GROUP, VERSION
-from rota_operator.api.resources import GPUType, Queue, ThroughputProfile, TrainingJob
+from rota_operator.api.resources import GPUType, Queue, ThroughputProfile
 from rota_operator.clock import wall_clock
 from rota_operator.control import Control
 from rota_operator.health import Health
@@ -29,7 +29,8 @@ from rota_operator.view.cluster import View
 from rota_scheduler import logs
 from rota_scheduler.extender.client import ExtenderClient
 
-WATCHED_BY_KOPF: tuple[type[Resource], ...] = (TrainingJob, Queue, GPUType, ThroughputProfile)
+WATCHED_BY_KOPF: tuple[type[Resource], ...] = (Queue, GPUType, ThroughputProfile)
+"""TrainingJobs, like pods and nodes, come by the thousand. A `Mirror` follows those for far less CPU time than kopf."""
 
 
 def _handlers(view: View) -> kopf.OperatorRegistry:
@@ -54,29 +55,39 @@ def _kopf_settings() -> kopf.OperatorSettings:
     return settings
 
 
-async def _serve(settings: Settings) -> None:
+async def _operate(view: View, settings: Settings) -> None:
     if "KUBECONFIG" in os.environ:
         await config.load_kube_config()
     else:
         config.load_incluster_config()
-    view = View(settings)
-    health = Health(view, settings)
-    async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        api_client = await enter(client.ApiClient())
-        kube = await enter(Kube(api_client))
-        planner = await enter(ExtenderClient(settings.extender_url, api_client, settings.system_namespace))
-        control = Control(kube, view, planner, await enter(ReportReader()), settings, wall_clock)
-        await enter(health.served())
-        tasks = await enter(asyncio.TaskGroup())
-        audited = {paths.custom(kind) for kind in WATCHED_BY_KOPF}
-        running = [tasks.create_task(control.run(health))]
+    health, audited = Health(view, settings), {paths.custom(kind) for kind in WATCHED_BY_KOPF}
+    async with (
+        client.ApiClient() as api_client,
+        Kube(api_client) as kube,
+        ExtenderClient(settings.extender_url, api_client, settings.system_namespace) as planner,
+        ReportReader() as read,
+        health.served(),
+        asyncio.TaskGroup() as tasks,
+    ):
+        tasks.create_task(Control(kube, view, planner, read, settings, wall_clock).run(health))
         for path, store in view.stores.items():
             mirror = Mirror(kube, path, store)
-            running.append(tasks.create_task(mirror.audit() if path in audited else mirror.follow()))
-        await kopf.operator(registry=_handlers(view), settings=_kopf_settings(), standalone=True, clusterwide=True)
-        for task in running:
-            task.cancel()
+            tasks.create_task(mirror.audit() if path in audited else mirror.follow())
+
+
+async def _serve(settings: Settings) -> None:
+    view, stop = View(settings), asyncio.Event()
+    registry = _handlers(view)
+    operating = asyncio.create_task(_operate(view, settings))
+    operating.add_done_callback(lambda _: stop.set())
+
+    @kopf.on.cleanup(registry=registry)
+    async def stop_writing(**_: Any) -> None:
+        operating.cancel()
+
+    await kopf.operator(registry=registry, settings=_kopf_settings(), standalone=True, clusterwide=True, stop_flag=stop)
+    with suppress(asyncio.CancelledError):
+        await operating
 
 
 def main() -> None:

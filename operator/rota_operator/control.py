@@ -17,6 +17,7 @@ from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_scheduler.extender.client import ExtenderError
 
+Chore = Callable[[datetime], Awaitable[None]]
 TICK_SECONDS = 0.2
 LONGEST_REST_SECONDS = 0.4
 
@@ -29,20 +30,20 @@ class Control:
     ) -> None:
         self._view, self._clock = view, clock
         self.cycle = cycle = Cycle(api, view, planner, settings, clock)
-        self.chores: tuple[Callable[[datetime], Awaitable[None]], ...] = (
+        self.chores: tuple[Chore, ...] = (
             Tracker(view, cycle.profiles, read, settings, clock).poll,
             lambda _: cycle.profiles.save(api),
-            lambda now: cycle.queue_usage.save(api, now),
-            self._inform,
         )
-        """Each does a bounded piece of work at every tick."""
+        """Each does a bounded piece of work at every tick, except during a burst of new jobs."""
+        self.duties: tuple[Chore, ...] = (lambda now: cycle.queue_usage.save(api, now), self._inform)
+        """The same, without the exception."""
 
     async def run(self, health: Health) -> None:
         metrics.set_leader(True)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._cycle(health))
-                for chore in self.chores:
+                for chore in (*self.chores, *self.duties):
                     tasks.create_task(self._repeat(chore))
         finally:
             self.cycle.writer.cancel()
@@ -73,11 +74,11 @@ class Control:
             metrics.record_cycle(False)
             log.error("No plan was made", extra={"error": str(error)}, exc_info=not isinstance(error, ExtenderError))
 
-    async def _repeat(self, chore: Callable[[datetime], Awaitable[None]]) -> None:
+    async def _repeat(self, chore: Chore) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             try:
-                if self._view.fresh:
+                if self._view.fresh and (chore in self.duties or not self.cycle.writer.in_burst(self._clock())):
                     await chore(self._clock())
             except Exception as error:
                 log.warning("A chore failed", extra={"error": str(error)}, exc_info=not isinstance(error, ApiError))

@@ -40,6 +40,8 @@ class Settings(BaseSettings):
     round_seconds: Interval = _PLANNER.round_seconds
     sharing_compute: Literal["tie-break", "limit"] = _PLANNER.sharing_compute
     freeze: bool = False
+    observe_only: bool = False
+    """Plan and report, but start no job and touch no pod."""
 
     start_timeout_seconds: Interval = 900.0
     unschedulable_seconds: Interval = 30.0

@@ -78,8 +78,6 @@ class FakeApi:
         plural, *rest = parts[2:] if namespace else parts
         body = _wire(body)
         self.intercept(method, plural, body, query)
-        if method == "GET" and not rest:
-            return {"items": [raw for (where, _), raw in self.objects[plural].items() if where == namespace]}
         if "dryRun" in query:
             return body
         answer = (
@@ -140,6 +138,11 @@ class FakeApi:
     def _changed(self, plural, raw, event="MODIFIED"):
         raw["metadata"]["resourceVersion"] = str(next(self._versions))
         self.watcher(plural, event, copy.deepcopy(raw))
+        for (namespace, _), quota in self.objects["resourcequotas"].items() if plural == "pods" else ():
+            used = sum(
+                gpus_of(pod) for (where, _), pod in self.objects["pods"].items() if where == namespace and live(pod)
+            )
+            self.edit("resourcequotas", quota, {"status": {"used": {f"requests.{GPU_RESOURCE}": used}}})
         return raw
 
 

@@ -46,7 +46,6 @@ def test_progress_reaches_the_status_and_the_planner(world):
     assert sum(write[1] == "throughputprofiles" for write in world.api.writes) == 1
 
 
-@pytest.mark.skip(reason="the planner does not explore yet")
 def test_a_job_with_no_speeds_finds_the_fast_type_and_its_sweep_starts_there(world):
     world.nodes("Alpha", 1, 8)
     world.nodes("Beta", 1, 8)

@@ -8,9 +8,11 @@ from rota_operator.api.names import GPU_RESOURCE
 from rota_operator.kube.client import ApiError
 from rota_scheduler.decision import Plan
 from rota_scheduler.terms import Assignment, Worker
+from tests.operator.fake_api import gpus_of, live
 from tests.operator.world import NAMESPACE
 
 LINEAR = {("A100", gpus): float(gpus) for gpus in (1, 2, 4, 8, 16)}
+QUOTA = f"requests.{GPU_RESOURCE}"
 
 
 def long_job(name="long", gpus=(2, 8), **spec):
@@ -102,34 +104,54 @@ def test_nobody_is_stopped_for_pods_that_would_be_refused(world, refused_by):
     if refused_by == "admission":
         world.api.intercept = refuse
     else:
-        quota = {"hard": {f"requests.{GPU_RESOURCE}": "6"}, "used": {}}
-        world.api.edit("resourcequotas", world.add("resourcequotas", "small", "other"), {"status": quota})
+        world.add("resourcequotas", "small", "other", hard={QUOTA: "6"})
     world.start(short_job(gpus=None, workers=2, template=template(4)), namespace="other")
     world.wait(600, steps=5)
-    assert (world.endings("long"), world.state("short")) == ([], ("Waiting", "PodRefused"))
+    assert (world.endings("long"), world.status("short")["phase"]) == ([], "Waiting")
     assert ("PodSecurity" if refused_by == "admission" else "exceeded quota: small") in world.status("short")["message"]
 
 
-def test_an_elastic_job_settles_on_a_size_that_its_resource_quota_allows(world):
+def test_a_sweep_is_let_through_as_fast_as_its_resource_quota_allows(world):
+    world.nodes("A100", 1, 8)
+    world.start(long_job())
+    world.add("resourcequotas", "small", "other", hard={QUOTA: "4"})
+    world.submit(job("hopeless", 4, gpuTypes=["H100"]), namespace="other")
+    world.submit(*(short_job(f"sweep-{index}", 2) for index in range(50)), namespace="other")
+    world.settle()
+    assert world.gpus("sweep-0") == 2
+    for finished in range(3):
+        world.assert_still()
+        running = [each for each in world.pods() if live(each) and each["metadata"]["namespace"] == "other"]
+        assert [each["metadata"]["name"].split("-")[1] for each in running] == [str(finished), str(finished + 1)]
+        world.exit(running[0])
+    assert (world.state("sweep-9"), world.endings("long")) == (("Waiting", "ResourceQuota"), ["Resized"])
+
+
+@pytest.mark.parametrize("scopes", [[], ["NotTerminating"]])
+def test_an_elastic_job_settles_on_a_size_that_its_resource_quota_allows(world, scopes):
     def enforce(method, plural, body, query):
-        if (method, plural) == ("POST", "pods") and int(
-            body["spec"]["containers"][0]["resources"]["limits"][GPU_RESOURCE]
-        ) > 3:
+        if (method, plural) == ("POST", "pods") and gpus_of(body) > 3:
             raise ApiError(403, "exceeded quota: small")
 
     world.nodes("A100", 1, 8)
     world.api.intercept = enforce
-    quota = world.add("resourcequotas", "small", NAMESPACE)
+    world.add("resourcequotas", "small", NAMESPACE, hard={QUOTA: 3}, scopes=scopes)
     world.start(long_job())
-    world.api.edit(
-        "resourcequotas",
-        quota,
-        {"status": {side: {f"requests.{GPU_RESOURCE}": n} for side, n in (("hard", 3), ("used", 2))}},
-    )
     attempt = world.status("long")["attempt"]
     world.wait(1000, steps=5)
     world.assert_still()
     assert (world.gpus("long"), world.status("long")["attempt"]) == (2, attempt)
+
+
+def test_observe_only_says_what_would_happen_and_touches_no_pod(world):
+    world.nodes("A100", 1, 8)
+    world.start(long_job())
+    writes = world.pod_writes()
+    world.restart(observe_only=True)
+    world.start(short_job())
+    world.assert_still()
+    assert (world.pod_writes(), world.gpus("long")) == (writes, 8)
+    assert "would get 4 x A100" in world.status("short")["message"]
 
 
 def test_a_bad_template_shows_while_the_job_still_waits(world):

@@ -4,8 +4,6 @@ import asyncio
 import copy
 from datetime import UTC, datetime
 
-from rota_scheduler.planner import plan
-
 from rota_operator.api.names import GPU_RESOURCE, JOB_LABEL, RANK_LABEL
 from rota_operator.clock import after
 from rota_operator.control import Control
@@ -13,6 +11,7 @@ from rota_operator.progress.report import Report
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_scheduler import codec
+from rota_scheduler.planner import plan
 from tests.operator.fake_api import FakeApi, live, node_of
 
 NAMESPACE = "team"
@@ -122,7 +121,7 @@ class World:
         """Cycles, chores and kubelets, until none has anything to do. The clock stands still."""
 
         async def chores():
-            for chore in self.control.chores:
+            for chore in (*self.control.chores, *self.control.duties):
                 await chore(self.now)
             await self.control.cycle.writer.drain()
 

@@ -26,7 +26,7 @@ rules:
   - {apiGroups: [rota.dev], resources: [throughputprofiles], verbs: [create, update, patch]}
   - {apiGroups: [""], resources: [nodes, namespaces, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
   # So that nothing is stopped for a gang that its namespace's quota would refuse.
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [get, create, delete]}

@@ -56,6 +56,9 @@ def _structural(node: Json, models: Json, defaults: bool) -> Json:
     for bound in ("minimum", "maximum"):
         if bound in node and node[bound] == int(node[bound]):
             node[bound] = int(node[bound])
+    if isinstance(least := node.get("minimum"), float):
+        # The API server rounds a minimum down when it checks a whole number, so 0 would pass for 0.001.
+        node["x-kubernetes-validations"] = [{"rule": f"self >= {least}", "message": f"must be at least {least}"}]
     for key in ("items", "additionalProperties"):
         if key in node:
             node[key] = _structural(node[key], models, defaults)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from rota_operator.api import configuration
 from rota_operator.api.base import MAX_MESSAGE_LENGTH
-from rota_operator.api.job_status import MAX_HISTORY, MAX_LOG_LENGTH, Attempt, Ending, Phase
+from rota_operator.api.job_status import MAX_HISTORY, MAX_LOG_LENGTH, Attempt, Ending, Phase, Progress
 from rota_operator.clock import after, since
 from rota_operator.jobs.records import to_api
 from rota_operator.view.jobs import Job
@@ -69,6 +69,7 @@ def end(job: Job, verdict: Verdict, now: datetime) -> None:
         launched_at=None,
         running_since=None,
         finished_workers=(),
+        progress=_at_rest(status.progress, verdict.ending is Ending.COMPLETED, now) if status.progress else None,
         history=_bounded((*status.history, record)),
         retries=status.retries + verdict.counted,
         setbacks=0 if ran_seconds >= STEADY_SECONDS else status.setbacks,
@@ -99,6 +100,16 @@ def estimated_steps(job: Job, now: datetime) -> float:
     status = job.status
     speed = (status.assignment.steps_per_second if status.assignment else None) or 0.0
     return min(status.estimated_steps + speed * since(status.running_since, now), 1e15)
+
+
+def _at_rest(progress: Progress, completed: bool, now: datetime) -> Progress:
+    """The last reading comes before the last step. A script that ends well short of its total has stopped early."""
+    changes: dict[str, float | None] = {"steps_per_second": None, "seconds_left": None}
+    if completed and progress.total_steps:
+        speed = progress.steps_per_second
+        in_reach = speed and progress.steps + 2 * speed * since(progress.observed_at, now) + 1 >= progress.total_steps
+        changes |= {"percent": 100, "steps": progress.total_steps if in_reach else progress.steps}
+    return progress.model_copy(update=changes)
 
 
 def _bounded(history: tuple[Attempt, ...]) -> tuple[Attempt, ...]:

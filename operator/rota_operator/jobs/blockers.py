@@ -47,6 +47,8 @@ def _pause(job: Job, now: datetime) -> Why | None:
     last = status.history[-1].message if status.history else ""
     if job.out_of_retries:
         return Why("Failing", last)
+    if status.refusal:
+        return Why(Ending.POD_REFUSED, f"the API server refuses its pods: {status.refusal}")
     if status.retry_at is None or job.due(status.retry_at, now):
         return None
-    return job.refused or Why("BackOff", f"{last}; the next attempt waits until {status.retry_at:%H:%M:%S} UTC")
+    return Why("BackOff", f"{last}; the next attempt waits until {status.retry_at:%H:%M:%S} UTC")

@@ -70,7 +70,7 @@ def _standing(job: Job) -> tuple[Phase, Why]:
         return Phase.SUSPENDED, job.blocker
     # After a restart the last words stand until the first plan, so that no status is written for nothing.
     earlier = Why(status.reason, status.message) if status.phase is Phase.WAITING and status.reason else _UNPLANNED
-    return Phase.WAITING, job.blocker or job.refused or job.waiting or earlier
+    return Phase.WAITING, job.blocker or job.waiting or earlier
 
 
 def _starting(job: Job, assignment: Assignment, stopping: bool) -> Why:

@@ -2,8 +2,6 @@
 
 from datetime import datetime
 
-from rota_scheduler.candidates.sizes import sizes
-
 from rota_operator.api.base import MAX_MESSAGE_LENGTH
 from rota_operator.api.configuration import Configuration
 from rota_operator.api.job_spec import TrainingJobSpec
@@ -18,6 +16,7 @@ from rota_operator.planning.queues import QueueTree
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job, Refusal
+from rota_scheduler.candidates.sizes import sizes
 from rota_scheduler.snapshot import GpuRange
 
 AVOID_SECONDS = 600.0
@@ -66,16 +65,16 @@ def _take_refusal(job: Job, now: datetime) -> None:
         return
     if job.status.assignment:
         attempts.end(job, Verdict(Ending.POD_REFUSED, refusal.message), now)
-    job.update(refusal=refusal.message[:MAX_MESSAGE_LENGTH])
-    job.reviewed = False
     if smaller:
         job.ceiling = (smaller, after(now, CEILING_SECONDS))
     else:
+        job.update(refusal=refusal.message[:MAX_MESSAGE_LENGTH])
+        job.reviewed = False
         attempts.pause(job, REFUSAL_PAUSE_SECONDS, now)
 
 
 def _smaller_size(gpus: GpuRange, refusal: Refusal) -> int | None:
-    """The next size to try, where a ResourceQuota refused this one."""
+    """The next size to try, where a quota that `resource_quotas` can't follow refused this one."""
     return max((size for size in sizes(gpus) if size < refusal.gpus), default=None) if refusal.over_quota else None
 
 

@@ -1,7 +1,7 @@
 """What a spec asks of the cluster, worked out once a generation, with the checks that CEL can't make."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -13,6 +13,7 @@ from rota_operator.view.pods import required_terms
 from rota_operator.view.requests import Amounts, add, own_amounts, pod_amounts
 from rota_operator.view.selectors import node_terms
 from rota_scheduler import snapshot
+from rota_scheduler.terms import Assignment, Worker
 
 SCALED = ("cpu", "memory")
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -33,6 +34,13 @@ class Workload:
     repels: list[Json]
     digest: str
     """Changes with what a worker runs."""
+    quota_use: dict[int, Amounts] = field(default_factory=dict)
+    """A cache, by GPU count."""
+
+    def sample_assignment(self, gpus: int, worker_gpus: int | None = None) -> Assignment:
+        """One of that size, on no real node, from which to build pods that are never run."""
+        workers = self.request.workers or gpus // (self.request.gpus.per_worker or worker_gpus or gpus) or 1
+        return Assignment("", gpus, (Worker("any", "", gpus // workers),) * workers)
 
     @property
     def alone(self) -> bool:

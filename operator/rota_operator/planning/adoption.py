@@ -2,6 +2,8 @@
 
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from rota_operator.api import configuration
 from rota_operator.api.job_status import MAX_ALTERNATIVES, Alternative, Ending, Phase, Turn
 from rota_operator.jobs import attempts
@@ -17,6 +19,8 @@ from rota_scheduler.terms import Assignment
 def adopt(job: Job, plan: Plan, changes: Changes, explained: bool, planned_at: datetime, now: datetime) -> None:
     if job.key in changes:
         _change(job, changes[job.key], plan.waiting.get(job.key, ""), now)
+    elif job.status.running_since and job.key in plan.assignments:
+        _keep(job, plan.assignments[job.key])
     if not job.status.assignment and job.key in plan.waiting:
         _wait(job, Why(plan.reasons.get(job.key, Reason.POLICY), plan.waiting[job.key]), plan.holds.get(job.key), now)
     if job.status.finished:
@@ -38,6 +42,19 @@ def _change(job: Job, new: Assignment | None, why_not: str, now: datetime) -> No
         attempts.begin(job, new, now)
 
 
+def _keep(job: Job, planned: Assignment) -> None:
+    """The same pods go on, but perhaps for another cause: a trial that has been measured is an ordinary run."""
+    if job.assignment and planned.cause != job.assignment.cause and planned.same_work(job.assignment):
+        job.update(assignment=to_api(planned, configuration.Assignment))
+        job.changed = True
+
+
+def as_observed(plan: Plan, changes: Changes) -> Plan:
+    """For observe-only mode: the jobs that would start wait instead, and say what they would get."""
+    starts = {key: f"rota only observes; it would get {shape(new)}" for key, new in changes.items() if new}
+    return replace(plan, waiting=plan.waiting | starts, holds={})
+
+
 def _verdict(old: Assignment, new: Assignment | None, why_not: str) -> Verdict:
     if new is None:
         return Verdict(Ending.PREEMPTED, f"it was stopped to make room: {why_not}".removesuffix(": "))
@@ -53,5 +70,4 @@ def _wait(job: Job, why: Why, hold: Assignment | None, now: datetime) -> None:
     elif hold or status.hold:
         stored = to_api(hold, configuration.Assignment) if hold else None
         job.update(hold=stored, held_since=(status.held_since or now) if hold else None)
-    if why != job.waiting:
-        job.waiting, job.changed = why, True
+    job.wait(why)

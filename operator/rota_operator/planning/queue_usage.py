@@ -3,8 +3,6 @@
 from collections import Counter, defaultdict
 from datetime import datetime
 
-from rota_scheduler.queues.usage import accrue
-
 from rota_operator.api.resources import Queue, QueueStatus
 from rota_operator.clock import LONG_AGO, since
 from rota_operator.jobs.conditions import with_conditions
@@ -17,6 +15,7 @@ from rota_operator.view.jobs import Why
 from rota_operator.writes.objects import replace_status
 from rota_scheduler import gpu_names, snapshot
 from rota_scheduler.decision import Plan
+from rota_scheduler.queues.usage import accrue
 
 _GPU_TIME = {"gpu_seconds", "recent_gpu_seconds", "counted_at"}
 _LEAST_SECONDS_BETWEEN_WRITES = 1.0

@@ -5,7 +5,6 @@ from datetime import datetime
 from itertools import islice
 
 from msgspec.structs import replace
-from rota_scheduler.candidates.sizes import sizes
 
 from rota_operator.clock import since
 from rota_operator.jobs import attempts
@@ -14,6 +13,7 @@ from rota_operator.jobs.workload import Workload
 from rota_operator.planning.constraints import Surroundings
 from rota_operator.planning.gpu_types import GpuTypes
 from rota_operator.planning.ledger import Ledger, gpus_of
+from rota_operator.planning.resource_quotas import Rations
 from rota_operator.progress.profiles import Profiles
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
@@ -22,6 +22,7 @@ from rota_operator.view.nodes import Node
 from rota_operator.view.pods import WorkerPod
 from rota_operator.view.requests import add
 from rota_scheduler import snapshot
+from rota_scheduler.candidates.sizes import sizes
 from rota_scheduler.terms import Assignment
 
 EXPLAINED_A_PLAN = 128
@@ -33,11 +34,12 @@ def take_snapshot(
     view: View,
     ledger: Ledger,
     queues: tuple[snapshot.Queue, ...],
+    rations: Rations,
     profiles: Profiles,
     settings: Settings,
     now: datetime,
 ) -> snapshot.Snapshot:
-    jobs = _jobs(view, {queue.name for queue in queues}, profiles, now)
+    jobs = _jobs(view, {queue.name for queue in queues}, rations, profiles, now)
     hosts = {worker.node for job in jobs.values() if job.current for worker in job.current.workers}
     nodes = [node for name, node in sorted(view.nodes.items()) if node.ready or name in hosts]
     gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), _label_keys(jobs)
@@ -53,14 +55,16 @@ def take_snapshot(
     )
 
 
-def _jobs(view: View, queues: set[str], profiles: Profiles, now: datetime) -> dict[str, snapshot.Job]:
+def _jobs(view: View, queues: set[str], rations: Rations, profiles: Profiles, now: datetime) -> dict[str, snapshot.Job]:
     """A running job that is left out runs on, and its GPUs count as taken."""
     surroundings, jobs = Surroundings(view), {}
     for key, job in sorted(view.jobs.items()):
-        if job.blocker or job.workload is None or _lost_a_finished_worker(job, view):
+        if job.blocker or job.workload is None or key in rations.refused or _lost_a_finished_worker(job, view):
             continue
         try:
             planned = _job(job, job.workload, surroundings, queues, now)
+            for ceiling in (job.ceiling and job.ceiling[0], rations.ceilings.get(key)):
+                planned = _within(planned, ceiling) if ceiling else planned
             jobs[key] = profiles.inform(job, planned)
         except Exception:
             log.exception("A job is left out of the plan", extra={"job": key})
@@ -82,7 +86,6 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
     added = status.added_resources
     return replace(
         request,
-        gpus=_within(request.gpus, job.ceiling[0]) if job.ceiling else request.gpus,
         queue=status.queue if status.queue in queues else None,
         deadline_seconds=(spec.deadline - now).total_seconds() if spec.deadline else None,
         per_worker=add(dict(request.per_worker), added) if added else request.per_worker,
@@ -90,7 +93,7 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         # Past its estimate, a job that reports nothing may have any amount left.
         steps_remaining=max(total - done, 0.0) if total and (progress or done < total) else None,
         out_of_memory=tuple(to_planner(each, snapshot.Configuration) for each in status.out_of_memory),
-        reports_progress=progress is not None,
+        reports_progress=progress is not None or spec.live_resize,
         current=current,
         starting=current is not None and status.running_since is None,
         hold=to_planner(status.hold, Assignment) if status.hold else None,
@@ -106,9 +109,10 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
     )
 
 
-def _within(gpus: snapshot.GpuRange, ceiling: int) -> snapshot.GpuRange:
-    allowed = tuple(size for size in sizes(gpus) if size <= ceiling)
-    return replace(gpus, max=allowed[-1], sizes=allowed) if allowed else gpus
+def _within(job: snapshot.Job, ceiling: int) -> snapshot.Job:
+    allowed = tuple(size for size in sizes(job.gpus) if size <= ceiling)
+    capped = allowed and allowed[-1] < job.gpus.largest
+    return replace(job, gpus=replace(job.gpus, max=allowed[-1], sizes=allowed)) if capped else job
 
 
 def _label_keys(jobs: dict[str, snapshot.Job]) -> set[str | None]:

@@ -25,7 +25,8 @@ WRITES_A_TICK = 4
 
 @dataclass
 class _Unsaved:
-    owner: Json | None
+    job: Job
+    """The first that had news."""
     measured: list[Throughput] = field(default_factory=list)
     stalls: dict[str, float] = field(default_factory=dict)
 
@@ -72,6 +73,8 @@ class Profiles:
                 if error.status != HTTPStatus.CONFLICT:
                     raise
                 self._unsaved.setdefault(key, news)
+            else:
+                news.job.explained = ()
 
     async def _write(self, api: Api, key: str, news: _Unsaved) -> Json:
         (namespace, name), stored = key.split("/"), self._view.profiles.get(key)
@@ -86,14 +89,13 @@ class Profiles:
         if stored:
             change = {"metadata": {"resourceVersion": stored.metadata.resource_version}, "spec": spec}
             return await api.call("PATCH", paths.custom(ThroughputProfile, namespace, name), change)
-        metadata = {"name": name, "ownerReferences": [news.owner] if news.owner else []}
+        # A profile that jobs name outlives them. A job's own goes with it.
+        metadata = {"name": name, "ownerReferences": [owner_reference(news.job)] if name == news.job.child_name else []}
         body = manifest(ThroughputProfile, metadata, spec=spec)
         return await api.call("POST", paths.custom(ThroughputProfile, namespace), body)
 
     def _pending(self, job: Job) -> _Unsaved:
-        """A profile that jobs name outlives them. A job's own goes with it."""
-        owner = None if job.spec and job.spec.profile else owner_reference(job)
-        return self._unsaved.setdefault(job.profile_key, _Unsaved(owner))
+        return self._unsaved.setdefault(job.profile_key, _Unsaved(job))
 
     def _facts(self, key: str, spec: ThroughputProfileSpec) -> Json:
         if key not in self._for_planner or self._for_planner[key][0] is not spec:

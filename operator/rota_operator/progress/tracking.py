@@ -40,6 +40,8 @@ class Tracker:
             meter.misses += 1
         elif job.status.attempt == attempt and job.status.running_since:
             meter.take(Reading(attempt, report.steps, now), report.value("rota_steps_per_second", high=1e9))
+            if job.status.progress is None:
+                self._view.wake(replan=True)
             job.update(progress=_progress(job, report, now))
             self._learn(job, now)
         # Most scripts serve nothing. They are asked less and less often, but never given up on: start-up can be long.
@@ -50,7 +52,6 @@ class Tracker:
         if not (meter.speed and assignment and job.workload):
             return
         if meter.learned_at is None:
-            self._view.wake(replan=True)
             if assignment.steps_per_second:
                 metrics.record_prediction(assignment.steps_per_second, meter.speed)
             if history and history[-1].reason in _RESTARTS:

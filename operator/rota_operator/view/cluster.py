@@ -11,6 +11,7 @@ from rota_operator.settings import Settings
 from rota_operator.view.jobs import Job, read_job
 from rota_operator.view.nodes import Node, read_node
 from rota_operator.view.pods import Pod, WorkerPod, read_pod
+from rota_operator.view.quotas import Quota, read_quota
 from rota_operator.view.requests import Amounts, add
 from rota_operator.view.store import Store
 from rota_operator.view.volumes import Claim, Volume, read_claim, read_volume
@@ -24,6 +25,8 @@ class View:
         self.woken = asyncio.Event()
         self.replan = True
         """Something that the planner is told has changed."""
+        self.drifted = False
+        """The same, but in no hurry: other people's pods without GPUs come and go all the time."""
         self.recheck = True
         """Something has changed that any job's standing may depend on."""
 
@@ -35,6 +38,7 @@ class View:
         self.nodes: dict[str, Node] = {}
         self.claims: dict[str, Claim] = {}
         self.volumes: dict[str, Volume] = {}
+        self.quotas: dict[str, Quota] = {}
         self.gpu_types: dict[str, GPUType] = {}
         self.queues: dict[str, Queue] = {}
         self.profiles: dict[str, ThroughputProfile] = {}
@@ -50,6 +54,7 @@ class View:
         self._index(paths.core("nodes"), lambda raw: read_node(raw, gpu), self.nodes, lambda node: node.name)
         self._index(paths.core("persistentvolumeclaims"), read_claim, self.claims, lambda claim: claim.key)
         self._index(paths.core("persistentvolumes"), read_volume, self.volumes, lambda volume: volume.name)
+        self._index(paths.core("resourcequotas"), read_quota, self.quotas, lambda q: f"{q.namespace}/{q.name}")
         self._resources(GPUType, self.gpu_types)
         self._resources(Queue, self.queues)
         self._resources(ThroughputProfile, self.profiles)
@@ -99,7 +104,7 @@ class View:
             elif old is not None and index.get(key(old)) is old:
                 del index[key(old)]
             if old is None or new is None or essence(old) != essence(new):
-                self.recheck |= index is not self.profiles
+                self.recheck |= not isinstance(new or old, ThroughputProfile | Quota)
                 self.wake(replan=True)
 
         self._store(path, lambda raw, _: read(raw), changed)
@@ -133,7 +138,9 @@ class View:
             elif pod is not None and (pod.node or pod.gpus):
                 _file(self.foreign_pods, pod.node, pod, present)
                 self._foreign_use.pop(pod.node, None)
-                self.wake(replan=True)
+                if pod.gpus or not self.drifted:
+                    self.drifted = True
+                    self.wake(replan=pod.gpus > 0)
 
     def _file_worker(self, pod: WorkerPod, present: bool) -> None:
         job = self.jobs.get(pod.job_key)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from rota_operator.api.base import Json
 from rota_operator.api.job_spec import TrainingJobSpec
-from rota_operator.api.job_status import Ending, TrainingJobStatus
+from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.clock import LONG_AGO, NEVER
 from rota_operator.jobs.records import to_planner
 from rota_operator.jobs.template import InvalidSpec, without_nulls
@@ -96,6 +96,10 @@ class Job:
         if any(getattr(self.status, name) != value for name, value in changes.items()):
             self.status = self.status.model_copy(update=changes)
 
+    def wait(self, why: Why) -> None:
+        if why != self.waiting:
+            self.waiting, self.changed = why, True
+
     def due(self, moment: datetime, now: datetime) -> bool:
         """Whether the moment has come. If not, the job is looked at again then."""
         if moment > now:
@@ -121,13 +125,7 @@ class Job:
     @property
     def milestone(self) -> tuple[object, ...]:
         """A change in this calls for a new list of alternatives."""
-        progress = self.status.progress
-        return self.generation, self.status.attempt, bool(progress and progress.steps_per_second)
-
-    @property
-    def refused(self) -> Why | None:
-        words = self.status.refusal
-        return Why(Ending.POD_REFUSED, f"the API server refuses its pods: {words}") if words else None
+        return self.generation, self.status.attempt
 
     @property
     def out_of_retries(self) -> bool:
@@ -164,7 +162,7 @@ def read_job(raw: Json, job: Job | None, settings: Settings) -> Job | None:
     if raw.get("status") not in job.own_json:
         job.status = job.stored = TrainingJobStatus.model_validate(raw.get("status") or {})
         job.own_json, job.launched_attempt, job.changed = (raw.get("status"),), 0, True
-        job.explained = (job.status.observed_generation, *job.milestone[1:]) if job.status.alternatives else ()
+        job.explained = (job.status.observed_generation, job.status.attempt) if job.status.alternatives else ()
     if job.generation != metadata["generation"]:
         job.generation, job.reviewed, job.changed = metadata["generation"], False, True
         _read_spec(job, raw.get("spec"), settings)

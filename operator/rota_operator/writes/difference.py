@@ -62,6 +62,8 @@ class Difference:
         unlaunched = not status.launched_at and job.launched_attempt != status.attempt
         if assignment and job.workload and unlaunched and all(self._harmless(pod, job) for pod in leftovers):
             writes.create = self._ranks_to_create(job, job.workload, assignment)
+        if self._settings.observe_only:
+            writes = Writes(writes.intent, read_logs=writes.read_logs)
         if writes != Writes(intent(job.stored)):
             return writes
         job.settled = not (assignment and unlaunched)

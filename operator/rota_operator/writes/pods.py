@@ -29,7 +29,7 @@ class PodWriter:
 
     async def launch(self, job: Job, ranks: list[int]) -> None:
         workload, assignment, attempt = job.workload, job.assignment, job.status.attempt
-        if not (ranks and workload and assignment):
+        if not (workload and assignment):
             return
 
         async def create(rank: int) -> None:

@@ -1,7 +1,7 @@
 """Carries out writes without holding up the cycle, in two lanes.
 
 What starts or stops a job goes at once, one task a job: the intent first, then the pods. What only informs (other
-changes of status, Events, dry runs) is rationed, and gives way while the first lane is crowded.
+changes of status, Events, dry runs) is rationed, and gives way to a burst of new jobs.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from rota_operator.api.resources import TrainingJob
 from rota_operator.clock import Clock, after, since
 from rota_operator.kube import paths
 from rota_operator.kube.client import Api, ApiError
+from rota_operator.planning.resource_quotas import OVER_QUOTA
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
@@ -37,6 +38,11 @@ NEWS_A_TICK = 32
 """Statuses whose words have changed."""
 CHORES_A_TICK = 4
 """Of each other kind: statuses in which only figures have moved, Events, dry runs."""
+BURST_JOBS = 16
+BURST_SECONDS = 2.0
+"""Launching that many jobs in this long is a burst."""
+LONGEST_DELAY_SECONDS = 20.0
+"""Of news, during a burst."""
 _QUEUED_EVENTS = 4096
 _REVIEW_SECONDS = 300
 
@@ -49,6 +55,7 @@ class Writer:
         self._pods = PodWriter(api, view, settings)
         self._slots = asyncio.Semaphore(JOBS_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._launches: deque[datetime] = deque(maxlen=BURST_JOBS)
         self._events: deque[Json] = deque(maxlen=_QUEUED_EVENTS)
         self._accepted: TTLCache[tuple[str, str], dict[str, float]] = TTLCache(1024, _REVIEW_SECONDS)
         """What admission added to the templates that passed a dry run, by namespace and digest."""
@@ -57,18 +64,23 @@ class Writer:
         job.launching = job.assignment if writes.create else None
         self._for_job(job, self._write(job, writes))
 
+    def in_burst(self, now: datetime) -> bool:
+        return len(self._launches) == BURST_JOBS and since(self._launches[0], now) < BURST_SECONDS
+
     def tick(self, now: datetime) -> None:
         """Starts the second lane's next few writes."""
-        crowded = len(self._tasks) > NEWS_A_TICK + JOBS_AT_ONCE
+        burst = self.in_burst(now)
         idle = [job for job in self._view.jobs.values() if job.status is not job.stored or not job.reviewed]
         idle = [job for job in idle if not job.busy and not job.changed and job.write_after <= now]
         news, figures = self._unsaved(idle, now)
-        chosen = heapq.nsmallest(1 if crowded else NEWS_A_TICK, news, key=lambda job: job.saved_at)
-        chosen += heapq.nsmallest(0 if crowded else CHORES_A_TICK, figures, key=lambda job: job.saved_at)
-        for job in chosen:
-            self._for_job(job, self._save(job))
-        if not crowded:
-            self._review([job for job in idle if not (job.reviewed or job.busy)])
+        if burst:
+            news, figures = [job for job in news if since(job.saved_at, now) > LONGEST_DELAY_SECONDS], []
+        backlog = len(self._tasks) > JOBS_AT_ONCE
+        for jobs, most in ((news, CHORES_A_TICK if burst or backlog else NEWS_A_TICK), (figures, CHORES_A_TICK)):
+            for job in heapq.nsmallest(most, jobs, key=lambda job: job.saved_at):
+                self._for_job(job, self._save(job))
+        if not (burst or backlog):
+            self._review([job for job in idle if not (job.reviewed or job.busy)], now)
             for _ in range(min(CHORES_A_TICK if news else NEWS_A_TICK // 2, len(self._events))):
                 self._spawn(self._post(self._events.popleft()))
 
@@ -93,12 +105,12 @@ class Writer:
                 figures.append(job)
         return news, figures
 
-    def _review(self, jobs: list[Job]) -> None:
+    def _review(self, jobs: list[Job], now: datetime) -> None:
         asked: set[tuple[str, str]] = set()
         for job in jobs:
             if job.status.assignment or job.status.finished or job.workload is None:
                 job.reviewed = bool(job.status.launched_at or not job.status.assignment)
-            elif job.waiting and not job.blocker:
+            elif _wants_review(job, now):
                 key = (job.namespace, job.workload.digest)
                 if key in self._accepted and not job.status.refusal:
                     job.reviewed = True
@@ -108,8 +120,11 @@ class Writer:
                     self._for_job(job, self._dry_run(job, key))
 
     async def _dry_run(self, job: Job, key: tuple[str, str]) -> None:
-        workload = job.workload
-        refusal = await admission.review(self._api, job, workload, self._settings) if workload else None
+        """So that a fault in the template of a job that has to wait shows now, and not hours later."""
+        if (workload := job.workload) is None:
+            return
+        smallest = workload.sample_assignment(workload.request.gpus.min, worker_gpus=1)
+        refusal = await admission.dry_run(self._api, job, workload, smallest, self._settings)
         if job.workload is workload and not job.status.assignment:
             job.reviewed, job.refusal, job.changed = True, refusal, True
             if refusal is None:
@@ -123,7 +138,9 @@ class Writer:
             if not writes.intent == intent(job.status) == intent(job.stored) or self._view.jobs.get(job.key) is not job:
                 return
             await self._pods.delete(writes.delete)
-            await self._pods.launch(job, writes.create)
+            if writes.create:
+                await self._pods.launch(job, writes.create)
+                self._launches.append(self._clock())
             if writes.expire:
                 await self._expire(job)
         await self._pods.read_logs(job, writes.read_logs)
@@ -194,6 +211,13 @@ class Writer:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _wants_review(job: Job, now: datetime) -> bool:
+    """A job that was refused is kept from the planner until a dry run passes."""
+    if job.status.refusal:
+        return (job.status.retry_at or now) <= now
+    return job.blocker is None and job.waiting is not None and job.waiting.reason != OVER_QUOTA
 
 
 def _headline(status: TrainingJobStatus) -> tuple[object, ...]:

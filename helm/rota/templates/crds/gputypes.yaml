@@ -62,16 +62,25 @@ spec:
                 minimum: 0.001
                 type: number
                 description: Gigabytes a second between the GPUs of one node.
+                x-kubernetes-validations:
+                - rule: self >= 0.001
+                  message: must be at least 0.001
               interNodeGbps:
                 maximum: 1000000
                 minimum: 0.001
                 type: number
                 description: Gigabytes a second between nodes.
+                x-kubernetes-validations:
+                - rule: self >= 0.001
+                  message: must be at least 0.001
               hostGbps:
                 maximum: 1000000
                 minimum: 0.001
                 type: number
                 description: Gigabytes a second between a GPU and host memory.
+                x-kubernetes-validations:
+                - rule: self >= 0.001
+                  message: must be at least 0.001
             type: object
         required:
         - spec

@@ -278,6 +278,9 @@ spec:
                 maximum: 1000000
                 minimum: 0.001
                 type: number
+                x-kubernetes-validations:
+                - rule: self >= 0.001
+                  message: must be at least 0.001
               class:
                 enum:
                 - Standard
