@@ -1,5 +1,7 @@
 """Why a job waits, in words that name no other job and that stay the same while the cause does."""
 
+import logging
+
 import numpy as np
 
 from rota_scheduler.arrays import argmax_by
@@ -10,13 +12,14 @@ from rota_scheduler.scheduling import Schedule
 
 Explanation = tuple[Reason, str]
 
+log = logging.getLogger(__name__)
+
 
 class Explainer:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self._menu, self._fleet = schedule, schedule.menu, schedule.menu.fleet
         self._free = self._fleet.by_pool(np.maximum(schedule.layout.room.free, 0) * ~schedule.layout.closed[0]).tolist()
         self._takeable = self._fleet.by_pool(np.maximum(schedule.base.room.free, 0)).tolist()
-        self._limits = schedule.tree.limits()
         self._use = schedule.appraisal.by_leaf(schedule.layout.row)
         self._unstoppable = schedule.appraisal.by_leaf(np.where(schedule.layout.unstoppable, schedule.layout.row, -1))
         self._known: dict[object, Explanation] = {}
@@ -28,7 +31,15 @@ class Explainer:
         room = np.array([*self._free, 0])[table.pool[rows]] + np.array([*self._takeable, 0])[table.pool[rows]] / 1e6
         nearest = rows[argmax_by(table.job[rows], np.minimum(room, 1e5) / 1e6 - table.gpus[rows])]
         row_of = dict(zip(table.job[nearest].tolist(), nearest.tolist(), strict=True))
-        return {job: self._explain(job, row_of.get(job)) for job in np.flatnonzero(schedule.layout.row < 0).tolist()}
+        return {job: self._safely(job, row_of.get(job)) for job in np.flatnonzero(schedule.layout.row < 0).tolist()}
+
+    def _safely(self, job: int, row: int | None) -> Explanation:
+        """Words for one job are not worth the whole cluster's plan."""
+        try:
+            return self._explain(job, row)
+        except Exception:
+            log.exception("A job's wait can't be explained", extra={"job": self._menu.jobs[job].name})
+            return Reason.GPUS_BUSY, "there is no room for it now"
 
     def _explain(self, job: int, row: int | None) -> Explanation:
         schedule, table = self._schedule, self._menu.rows
@@ -95,24 +106,11 @@ class Explainer:
         if leaf == NO_QUEUE or not schedule.tree.root.children:
             return None
         gpus = self._menu.gpus_by_pool(np.array([row]))[0]
-        pools, leaves, most = self._limits
-        over = (
-            ((leaves @ self._use * pools).sum(axis=1) + pools @ gpus > most)
-            & (leaves[:, leaf] > 0)
-            & (pools @ gpus > 0)
-        )
-        if over.any():
-            return (
-                Reason.QUOTA,
-                f"needs {_gpus(gpus.sum())}, which would take its queue past a limit of {most[over].min():.0f}",
-            )
-        if schedule.layout.unstoppable[job]:
-            room = schedule.tree.unstoppable_room(leaf, self._unstoppable, schedule.appraisal.capacity)
-            if ((self._unstoppable[leaf] + gpus > room) & (gpus > 0)).any():
-                return (
-                    Reason.QUOTA,
-                    "the GPUs are guaranteed to other queues; only resumable Standard jobs may borrow them",
-                )
+        if (limit := schedule.tree.limit_in_the_way(leaf, gpus, self._use)) is not None:
+            return Reason.QUOTA, f"needs {_gpus(gpus.sum())}, which would take its queue past a limit of {limit}"
+        capacity = schedule.appraisal.capacity
+        if schedule.layout.unstoppable[job] and schedule.tree.borrows_for_good(leaf, gpus, self._unstoppable, capacity):
+            return Reason.QUOTA, "the GPUs are guaranteed to other queues; only resumable Standard jobs may borrow them"
         return None
 
     def _without_room(self, row: int, valued: bool, struck: bool) -> Explanation:

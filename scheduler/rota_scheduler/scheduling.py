@@ -97,9 +97,7 @@ class Schedule:
             return layout
         unchanged = self.base.copy()
         unchanged.keep(running & ~menu.standing.opportunistic)
-        pools, leaves, most = self.tree.limits()
-        over_limit = ((leaves @ appraisal.by_leaf(unchanged.row) * pools).sum(axis=1) > most).any()
-        if over_limit or self.base.spots:
+        if self.base.spots or self.tree.over_limits(appraisal.by_leaf(unchanged.row)).any():
             return layout
         unchanged = self._filled(unchanged)
         if len(self.tree.leaves) > 1:

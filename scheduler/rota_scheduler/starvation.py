@@ -39,7 +39,7 @@ class Guard:
         menu, appraisal = self._menu, self._appraisal
         self._movable = (self.layout.row < 0) & (menu.current_row >= 0)
         self.layout.keep(self._movable)
-        allowance = GUARDED_SHARE * self._tree.fractions()[:, None] * appraisal.capacity
+        allowance = GUARDED_SHARE * self._tree.fractions[:, None] * appraisal.capacity
         full = np.zeros(allowance.shape, dtype=bool)
         misses = 0
         for job in starving.tolist():
@@ -48,8 +48,8 @@ class Guard:
                 for pool, gpus in menu.parts(row):
                     full[leaf, pool] |= 0 < self._guarded[leaf, pool] > allowance[leaf, pool] - gpus
             rows = [row for row in rows if not any(full[leaf, pool] for pool, _ in menu.parts(row))]
-            rows = self._within_quota(leaf, rows) if rows else rows
-            admitted = [row for row in rows if self._has_quota_now(leaf, row)]
+            rows = [row for row in rows if self._fits_quota(leaf, row, now=False)]
+            admitted = [row for row in rows if self._fits_quota(leaf, row, now=True)]
             if rows and not admitted:
                 self.barred |= (appraisal.leaf == leaf) & self.layout.unstoppable
                 full[leaf] = True
@@ -70,27 +70,16 @@ class Guard:
             key=lambda row: -table.rate[row],
         )
 
-    def _within_quota(self, leaf: int, rows: list[int]) -> list[int]:
-        """Those that the queue's limits and others' guarantees allow, once its own jobs have ended or made way."""
-        tree, appraisal = self._tree, self._appraisal
-        gpus = self._menu.gpus_by_pool(np.array(rows))
-        pools, leaves, most = tree.limits()
-        fits = (gpus @ pools.T <= most)[:, leaves[:, leaf] > 0].all(axis=1)
-        fits &= (gpus <= tree.unstoppable_room(leaf, np.zeros_like(self._guarded), appraisal.capacity)).all(axis=1)
-        return np.array(rows)[fits].tolist()
-
-    def _has_quota_now(self, leaf: int, row: int) -> bool:
-        tree, layout = self._tree, self.layout
+    def _fits_quota(self, leaf: int, row: int, now: bool) -> bool:
+        """Either `now`, beside the jobs that can't make way, or once those have ended."""
+        tree, appraisal, layout = self._tree, self._appraisal, self.layout
         if not tree.root.children:
             return True
         gpus = self._menu.gpus_by_pool(np.array([row]))[0]
-        firm = self._appraisal.by_leaf(np.where(self._movable & ~layout.unstoppable, -1, layout.row))
-        firm[leaf] += gpus
-        pools, leaves, most = tree.limits()
-        over = ((leaves @ firm * pools).sum(axis=1) > most) & (leaves[:, leaf] > 0) & (pools @ gpus > 0)
-        unstoppable = self._appraisal.by_leaf(np.where(layout.unstoppable, layout.row, -1))
-        room = tree.unstoppable_room(leaf, unstoppable, self._appraisal.capacity) - unstoppable[leaf]
-        return not over.any() and bool((gpus <= np.maximum(room, 0)).all())
+        firm = appraisal.by_leaf(np.where(now & (layout.unstoppable | ~self._movable), layout.row, -1))
+        unstoppable = appraisal.by_leaf(np.where(now & layout.unstoppable, layout.row, -1))
+        limit = tree.limit_in_the_way(leaf, gpus, firm)
+        return limit is None and not tree.borrows_for_good(leaf, gpus, unstoppable, appraisal.capacity)
 
     def _start(self, job: int, row: int) -> bool:
         menu, leaf = self._menu, self._appraisal.leaf[job]

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from rota_scheduler.decision import Reason
+from rota_scheduler.explanation import Explainer
 from rota_scheduler.planner import plan
 from rota_scheduler.snapshot import JobClass, Node, Settings, Throughput
 
@@ -86,6 +87,12 @@ def test_a_node_that_lost_gpus_under_its_jobs_has_none_free():
     running = [job(f"old-{at}", 2, on={"a100-0": 2}, **LONG) for at in range(4)]
     result = settled(snapshot(nodes(1, 6), [*running, job("new", 1, **SHORT)]))
     assert set(result.waiting) == {"new"}
+
+
+def test_a_plan_is_made_even_if_an_explanation_raises(monkeypatch):
+    monkeypatch.setattr(Explainer, "_impossible", lambda *_: 1 / 0)
+    result = plan(snapshot(nodes(1), [job("huge", 64), job("fine")]))
+    assert (gpus_of(result), list(result.waiting)) == ({"fine": 1}, ["huge"])
 
 
 def test_identical_jobs_fill_the_cluster_in_one_plan():

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rota_scheduler.allocation.footprints import Footprints
-from rota_scheduler.arrays import Bools, Floats, Ints, bools, ints, max_by, ranges
+from rota_scheduler.arrays import Bools, Floats, Ints, argmax_by, bools, ints, max_by, ranges
 from rota_scheduler.placement.layout import Layout
 from rota_scheduler.queues.division import Division
 from rota_scheduler.queues.tree import NO_QUEUE, Tree
@@ -32,9 +32,11 @@ class Selection:
         """The job shrinks because its queue has to."""
 
         free = menu.fleet.by_pool(np.maximum(base.room.free, 0)) * 1.0
-        held = appraisal.by_leaf(np.where(base.row >= 0, base.row, menu.current_row))
-        division = Division(tree, appraisal.entitled, free, appraisal.by_leaf(base.row), held, self)
-        self.contested = division.run()
+        self.contested = False
+        """Some queue had to give GPUs back."""
+        if len(tree.leaves) < 2 or not self._all_have_their_way(base, free):
+            held = appraisal.by_leaf(np.where(base.row >= 0, base.row, menu.current_row))
+            self.contested = Division(tree, appraisal.entitled, free, appraisal.by_leaf(base.row), held, self).run()
         if len(appraisal.fillers):
             taken = footprints.kind[self.row[self.row >= 0]]
             use = np.hstack([footprints.gpus, footprints.other])
@@ -83,6 +85,23 @@ class Selection:
         rows, chosen = rows[better], chosen[better]
         own = footprints.gpus[footprints.kind[chosen]] * (chosen >= 0)[:, None]
         return bool((footprints.gpus[footprints.kind[rows]] <= own + spare).all(axis=1).any())
+
+    def _all_have_their_way(self, base: Layout, free: Floats) -> bool:
+        """Give every job its best candidate if there is room for that, which spares a solve for each queue."""
+        appraisal, footprints, job = self._appraisal, self._footprints, self._menu.rows.job
+        rows = np.flatnonzero(self._open & (appraisal.leaf >= 0)[job])
+        rows = rows[argmax_by(job[rows], appraisal.values[rows])]
+        kinds, everyone = footprints.kind[rows], base.row.copy()
+        everyone[job[rows]] = rows
+        fits = (
+            (footprints.gpus[kinds].sum(axis=0) <= free).all()
+            and (footprints.other[kinds].sum(axis=0) <= self._other_capacity).all()
+            and not (self._tree.has_guarantees and footprints.unstoppable[kinds].any())
+            and not self._tree.over_limits(appraisal.by_leaf(everyone)).any()
+        )
+        if fits:
+            self.row[job[rows]] = rows
+        return bool(fits)
 
     def _rows(self, jobs: Ints) -> Ints:
         first = self._menu.first_row

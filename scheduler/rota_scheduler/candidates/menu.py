@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Floats, Ints, bools, floats, ints, max_by
+from rota_scheduler.arrays import Floats, Ints, bools, floats, ints, max_by
 from rota_scheduler.candidates.current import current_rows
 from rota_scheduler.candidates.listing import gpuless_rows, listed_rows, modelled_rows, undominated
 from rota_scheduler.candidates.mixed import Mixer
@@ -119,22 +119,22 @@ class Menu:
 
     def _with_stalls(self, rows: Candidates) -> Candidates:
         """A restart for every change, but that a job which stays on its GPU type may have cheaper ways to resize."""
-        stall = self.restart[rows.job]
-        resizing = [at for at, job in enumerate(self.jobs) if job.stalls and job.current]
-        if resizing:
-            grow, shrink, pool = self.restart.copy(), self.restart.copy(), np.full(len(self.jobs), MIXED_POOL - 1)
-            had = np.zeros(len(self.jobs))
-            for at in resizing:
-                stalls, current = self.jobs[at].stalls, self.jobs[at].current
-                assert stalls and current
-                grow[at], shrink[at] = _either(stalls.grow, grow[at]), _either(stalls.shrink, shrink[at])
-                pool[at], had[at] = self.fleet.pool_index.get(current.gpu_type, MIXED_POOL), current.gpus
-            kept = self.standing.kept_gpus[rows.job]
-            resizes: Bools = (
-                (rows.pool == pool[rows.job]) & (kept > 0) & ((rows.gpus != kept) | (had[rows.job] != kept))
-            )
-            stall = np.where(resizes, np.where(rows.gpus > kept, grow[rows.job], shrink[rows.job]), stall)
-        return replace(rows, stall=stall)
+        grow, shrink = self.restart.copy(), self.restart.copy()
+        pool, had, unit = np.full(len(self.jobs), MIXED_POOL - 1), np.zeros(len(self.jobs)), np.ones(len(self.jobs))
+        for at, job in enumerate(self.jobs):
+            if job.stalls and job.current:
+                grow[at], shrink[at] = _either(job.stalls.grow, grow[at]), _either(job.stalls.shrink, shrink[at])
+                pool[at], had[at] = self.fleet.pool_index.get(job.current.gpu_type, MIXED_POOL), job.current.gpus
+                unit[at] = max(
+                    job.current.workers[0].gpus * job.live_resize, 1
+                )  # resized workers are new ones
+        if not had.any():
+            return replace(rows, stall=self.restart[rows.job])
+        job_of, kept = rows.job, self.standing.kept_gpus[rows.job]
+        resizes = (rows.pool == pool[job_of]) & (kept > 0) & (rows.gpus % unit[job_of] == 0)
+        resizes &= (rows.gpus != kept) | (had[job_of] != kept)
+        resize_stall = np.where(rows.gpus > kept, grow[job_of], shrink[job_of])
+        return replace(rows, stall=np.where(resizes, resize_stall, self.restart[job_of]))
 
 
 def _either(given: float | None, default: float) -> float:

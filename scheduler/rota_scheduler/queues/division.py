@@ -42,7 +42,7 @@ class Division:
     ) -> None:
         self._tree, self._entitled, self._fixed, self._held, self._chooser = tree, entitled, fixed, held, chooser
         self._pools = len(free)
-        pools, leaves, gpus = tree.limits()
+        pools, leaves, gpus = tree.limits
         self._masks = np.vstack([np.eye(len(free)), pools])
         self._members = np.vstack([np.ones((len(free), len(tree.leaves))), leaves]).T > 0
         self._use = fixed.copy()
@@ -105,4 +105,4 @@ class Division:
     def _neediest_first(self) -> list[int]:
         asked = self._use.sum(axis=1) + CHALLENGE * np.maximum(self._use - self._held, 0).sum(axis=1)
         recent = np.array([leaf.recent_gpu_seconds for leaf in self._tree.leaves])
-        return list(np.argsort((recent + HORIZON_SECONDS * asked) / self._tree.fractions(), kind="stable").tolist())
+        return list(np.argsort((recent + HORIZON_SECONDS * asked) / self._tree.fractions, kind="stable").tolist())

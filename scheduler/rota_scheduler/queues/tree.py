@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, Ints, ints
+from rota_scheduler.arrays import Bools, Floats, Ints, ints
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.snapshot import Job, PolicyName, Queue, Snapshot
 
@@ -60,6 +61,7 @@ class Tree:
         self.leaf: Ints = ints([NO_QUEUE if home is None else leaf_of[home] for home in homes])
         self.has_guarantees = any(branch.guarantee.any() for branch in self.branches)
 
+    @cached_property
     def limits(self) -> tuple[Floats, Floats, Floats]:
         """Every limit on jobs that are here: its pools as a mask, its leaves as a mask, and its GPUs."""
         found = [(branch, *limit) for branch in self.branches if branch.leaves for limit in branch.limits]
@@ -69,6 +71,25 @@ class Tree:
         pools = np.array([mask for _, mask, _ in found]).reshape(len(found), len(self._fleet.pools))
         return pools, leaves, np.array([gpus for _, _, gpus in found], dtype=float)
 
+    def over_limits(self, use: Floats) -> Bools:
+        """For each limit, whether these GPUs, by leaf and pool, pass it."""
+        pools, leaves, most = self.limits
+        return (leaves @ use * pools).sum(axis=1) > most
+
+    def limit_in_the_way(self, leaf: int, gpus: Ints, use: Floats) -> int | None:
+        """The lowest limit that keeps a leaf from adding `gpus`, by pool, to `use`."""
+        pools, leaves, most = self.limits
+        more = use.copy()
+        more[leaf] += gpus
+        passed = most[self.over_limits(more) & (leaves[:, leaf] > 0) & (pools @ gpus > 0)]
+        return int(passed.min()) if len(passed) else None
+
+    def borrows_for_good(self, leaf: int, gpus: Ints, unstoppable: Floats, capacity: Floats) -> bool:
+        """Whether an unstoppable job on `gpus`, by pool, would take from another queue's guarantee."""
+        room = self.unstoppable_room(leaf, unstoppable, capacity) - unstoppable[leaf]
+        return bool((gpus > np.maximum(room, 0)).any())
+
+    @cached_property
     def fractions(self) -> Floats:
         """Each leaf's part of the whole, by weight among the siblings that have jobs."""
         fraction = {self.root: 1.0}
