@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rota_scheduler.gpu_names import resolve
 from rota_scheduler.simulator.errors import InvalidInput
-from rota_scheduler.simulator.sheets import Row, read_sheet
+from rota_scheduler.simulator.sheets import Row, read_sheet, spelling
 from rota_scheduler.snapshot import GpuType, Node, PolicyName, Queue
 
 MAX_NODES = 50_000
@@ -93,16 +93,16 @@ def parse_prices(text: str, cluster: Cluster) -> tuple[GpuType, ...]:
 
 def read_queues(path: Path) -> tuple[Queue, ...]:
     rows = read_sheet(path, _QUEUE_COLUMNS, ["name"])
-    names = Counter(row.text("name") for row in rows)
+    names = Counter(spelling(row.text("name")) for row in rows)
     for row in rows:
-        if names[row.text("name")] > 1:
+        if names[spelling(row.text("name"))] > 1:
             raise row.error("name", f"two queues are named {row.text('name')[:80]!r}")
-        if row.has("parent") and row.text("parent") not in names:
+        if row.has("parent") and spelling(row.text("parent")) not in names:
             raise row.error("parent", f"no queue is named {row.text('parent')[:80]!r}")
     return tuple(
         Queue(
-            name=row.text("name"),
-            parent=row.text("parent", "") or None,
+            name=spelling(row.text("name")),
+            parent=spelling(row.text("parent", "")) or None,
             weight=row.number("weight", 1.0, least=1e-3, most=1e6),
             guarantee=_quota(row, "guarantee"),
             limit=_quota(row, "limit"),

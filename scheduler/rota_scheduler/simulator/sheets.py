@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -23,12 +24,20 @@ Columns = Mapping[str, Sequence[str]]
 Choice = TypeVar("Choice", bound=StrEnum)
 
 _DECIMAL_COMMA = re.compile(r"-?(?![1-9]\d{0,2},\d{3}$)\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
+_THOUSANDS = re.compile(
+    r"(?!\d+[.,]\d+$)(?P<whole>[1-9]\d{0,2}(?P<mark>[,. '])\d{3}(?:(?P=mark)\d{3})*)(?:(?!(?P=mark))[.,](?P<decimals>\d+))?"
+)
 _FLAGS = dict.fromkeys(("1", "true", "yes", "y"), True) | dict.fromkeys(("0", "false", "no", "n"), False)
 
 
 def folded(name: str) -> str:
     """`gpuType`, `GPU type` and `gpu_type` are one name."""
     return re.sub(r"[\W_]", "", name.casefold())
+
+
+def spelling(name: str) -> str:
+    """What tells one model or queue from another: not letter case, spacing or a final period."""
+    return " ".join(name.casefold().split()).removesuffix(".")
 
 
 def read_text(path: Path) -> str:
@@ -40,6 +49,13 @@ def read_text(path: Path) -> str:
         raise InvalidInput(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InvalidInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _plain_number(text: str, decimal_comma: bool) -> str:
+    """Without thousands separators, where they can be nothing else: 1,234.5 and 1 234 but not 1,234."""
+    if grouped := _THOUSANDS.fullmatch(text):
+        return re.sub(r"\D", "", grouped["whole"]) + "." + (grouped["decimals"] or "")
+    return text.replace(".", "?").replace(",", ".") if decimal_comma else text
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +85,7 @@ class Row:
             return default
         text = self.text(column)
         try:
-            value = float(text.replace(".", "?").replace(",", ".") if self.decimal_comma else text)
+            value = float(_plain_number(text, self.decimal_comma))
         except ValueError:
             value = math.nan
         if math.isnan(value):
@@ -109,7 +125,7 @@ def records(path: Path, text: str, separator: str) -> Iterator[Record]:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
+            cells = [unicodedata.normalize("NFKC", cell).strip() for cell in record]
             if any(cells) and not cells[0].startswith("#"):
                 yield reader.line_num, cells
     except csv.Error as error:

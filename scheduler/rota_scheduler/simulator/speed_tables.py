@@ -10,7 +10,7 @@ import msgspec
 
 from rota_scheduler.gpu_names import resolve
 from rota_scheduler.simulator.errors import InvalidInput
-from rota_scheduler.simulator.sheets import Row, folded, headed_rows, read_sheet, read_text
+from rota_scheduler.simulator.sheets import Row, folded, headed_rows, read_sheet, read_text, spelling
 from rota_scheduler.snapshot import ModelShape, Speed, Throughput
 from rota_scheduler.terms import MAX_GPUS, ExecutionPlan
 
@@ -45,7 +45,7 @@ class Measurement(Throughput, frozen=True):
 
 
 SpeedTable = dict[str, tuple[Measurement, ...]]
-"""By model."""
+"""By the `spelling` of each model."""
 
 
 def read_speeds(path: Path, gpu_types: Sequence[str]) -> SpeedTable:
@@ -68,7 +68,7 @@ def read_speeds(path: Path, gpu_types: Sequence[str]) -> SpeedTable:
 def read_models(path: Path) -> dict[str, ModelShape]:
     """The shapes of the models whose parameters are counted."""
     return {
-        row.text("model"): ModelShape(
+        spelling(row.text("model")): ModelShape(
             parameters=row.whole("parameters", most=10**14),
             layers=row.whole("layers", most=MAX_GPUS),
             hidden=row.whole("hidden", most=2**20),
@@ -122,7 +122,7 @@ def _from_json(path: Path, text: str) -> Iterator[tuple[str, Measurement]]:
                 raise InvalidInput(f"{path}: {listed} > {key}: the key must read ('model', gpus)")
             gpus, spread = int(job[2]), listed.endswith(_SPREAD)
             if gpus > 1 or not spread:
-                yield job[1], Measurement(listed.removesuffix(_SPREAD), gpus, speed, nodes=gpus if spread else 1)
+                yield spelling(job[1]), Measurement(listed.removesuffix(_SPREAD), gpus, speed, nodes=gpus if spread else 1)
 
 
 def _from_sheet(path: Path, text: str, gpu_types: Sequence[str]) -> Iterator[tuple[str, Measurement]]:
@@ -136,7 +136,7 @@ def _from_sheet(path: Path, text: str, gpu_types: Sequence[str]) -> Iterator[tup
     for row in rows:
         if "stepSeconds" in row.index and not row.number("stepSeconds", 0):
             continue
-        model, measured = row.text("model"), _measurement(row, gpu_types)
+        model, measured = spelling(row.text("model")), _measurement(row, gpu_types)
         first = seen.setdefault((model, msgspec.structs.replace(measured, steps_per_second=0)), row.line)
         if first != row.line:
             raise row.error("model", f"line {first} already gives this speed")

@@ -7,14 +7,15 @@ from itertools import dropwhile
 from pathlib import Path
 
 from rota_scheduler.simulator.errors import InvalidInput
-from rota_scheduler.simulator.sheets import Row, headed_rows, read_text, records, rows
+from rota_scheduler.simulator.sheets import Row, headed_rows, read_text, records, rows, spelling
 from rota_scheduler.simulator.speed_tables import read_plan
 from rota_scheduler.snapshot import GpuRange, Job, JobClass, Stalls
 from rota_scheduler.terms import MAX_GPUS, ExecutionPlan
 
 _COLUMNS = {
     "name": ("job",),
-    "arrival": ("arrivalSeconds", "submission_time", "timestamp"),
+    "arrival": ("arrivalSeconds", "submission_time"),
+    "timestamp": (),
     "model": ("application",),
     "steps": (),
     "duration": ("durationSeconds",),
@@ -65,7 +66,11 @@ def job_name(row: int) -> str:
 
 def read_trace(path: Path) -> list[TraceJob]:
     text = read_text(path)
-    found = headed_rows(path, text, _COLUMNS, ["arrival", "gpus"]) or _headerless_rows(path, text)
+    found = (
+        headed_rows(path, text, _COLUMNS, ["arrival", "gpus"])
+        or headed_rows(path, text, _COLUMNS, ["timestamp", "gpus"])
+        or _headerless_rows(path, text)
+    )
     return [_job(*each) for each in zip(range(len(found)), found, _arrivals(found), strict=True)]
 
 
@@ -92,7 +97,7 @@ def _headerless_rows(path: Path, text: str) -> list[Row]:
 
 def _arrivals(found: Sequence[Row]) -> list[float]:
     """Seconds as given, or dates as seconds from the earliest."""
-    if not any(mark in found[0].text("arrival")[2:] for mark in ":/") and found[0].text("arrival").count("-") < 2:
+    if "arrival" in found[0].index:
         return [row.number("arrival") for row in found]
     moments = [_moment(row) for row in found]
     first = min(moments)
@@ -100,10 +105,12 @@ def _arrivals(found: Sequence[Row]) -> list[float]:
 
 
 def _moment(row: Row) -> datetime:
+    text = row.text("timestamp")
     try:
-        moment = datetime.fromisoformat(row.text("arrival"))
+        moment = datetime.fromisoformat(text)
     except ValueError:
-        raise row.error("arrival", f"write {row.text('arrival')[:40]!r} as a date like 2024-01-31 09:30:00") from None
+        problem = f"write {text[:40]!r} as a date like 2024-01-31 09:30:00, or give seconds in a column named arrival"
+        raise row.error("timestamp", problem) from None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
@@ -116,7 +123,7 @@ def _job(number: int, row: Row, arrival_seconds: float) -> TraceJob:
         gpus=GpuRange(min=gpus),
         resumable=row.flag("resumable", True),
         job_class=row.choice("class", JobClass) or plain_class,
-        queue=row.text("queue", "") or None,
+        queue=spelling(row.text("queue", "")) or None,
         priority=row.whole("priority", 0, least=-(2**31), most=2**31 - 1),
         weight=row.number("weight", 1.0, least=1e-3, most=1e6),
         deadline_seconds=row.number("deadline", 0) or None,
@@ -125,7 +132,7 @@ def _job(number: int, row: Row, arrival_seconds: float) -> TraceJob:
     return TraceJob(
         row=number,
         arrival_seconds=arrival_seconds,
-        model=row.text("model") if counted else None,
+        model=spelling(row.text("model")) if counted else None,
         steps=row.whole("steps") if counted else row.number("duration", least=1e-3),
         spec=spec,
         plan=read_plan(row, gpus) if counted else None,

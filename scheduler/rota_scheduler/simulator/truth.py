@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from difflib import get_close_matches
 from functools import cache
 
-from rota_scheduler.simulator.sheets import folded
 from rota_scheduler.simulator.speed_tables import Measurement, SpeedTable
 from rota_scheduler.simulator.traces import TraceJob
 from rota_scheduler.snapshot import Configuration, Node
@@ -57,13 +56,12 @@ class Truth:
         """`nodes` are all that the cluster will ever have."""
         self.node_gpus = {node.gpu_type: node.gpus for node in sorted(nodes, key=lambda node: node.gpus)}
         self._models = {name: Curves(name, rows, self.node_gpus) for name, rows in table.items()}
-        self._spellings = {folded(name): curves for name, curves in self._models.items()}
         self._timed = cache(self._one_step_a_second)
 
     def curves(self, job: TraceJob) -> Curves:
         if job.model is None:
             return self._timed(job.spec.gpus.min)
-        if found := self._models.get(job.model) or self._spellings.get(folded(job.model)):
+        if found := self._models.get(job.model):
             return found
         close = "".join(f"; the nearest is {name!r}" for name in get_close_matches(job.model, self._models, 1))
         hint = close if self._models else "; give a table with --throughputs"
