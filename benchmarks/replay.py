@@ -2,38 +2,47 @@
 
 Both sides get the same jobs, true speeds and settings. Nothing is fitted: the time that the control plane takes to
 stop and start pods is not simulated, so it counts as error, magnified by the speed-up.
+
+Gavel's jobs last from half an hour to a week, so a replay in two minutes leaves most of them under a second. Two cases
+therefore cut each job to four hours on its fastest GPU type; the third shows what comes of not doing so.
 """
 
 import json
+import math
 import statistics
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
-from rota_scheduler.planner import plan
-from rota_scheduler.simulator.briefing import Briefing, Knowledge
-from rota_scheduler.simulator.cluster import Cluster
-from rota_scheduler.simulator.engine import History, Scenario, simulate
 
 from benchmarks import harness
 from rota_cli.sandbox.agent.script import ANNOTATION
 from rota_cli.sandbox.api import Object
 from rota_cli.sandbox.lifecycle import Sandbox
+from rota_scheduler.planner import plan
+from rota_scheduler.simulator.briefing import Briefing, Knowledge
+from rota_scheduler.simulator.cluster import Cluster
+from rota_scheduler.simulator.engine import History, Scenario, simulate
 from rota_scheduler.simulator.speed_tables import read_speeds
 from rota_scheduler.simulator.traces import TraceJob, read_trace
+from rota_scheduler.simulator.truth import Truth
 from rota_scheduler.snapshot import Configuration, Settings
 
-NODES = "v100=1x8,p100=1x8,k80=1x8"
+NODES = "v100=1x8,p100=1x4,k80=1x4"
 JOBS = 24
 WALL_SECONDS = 100
 CASES = {
-    "fixed sizes": ("multi_500jobs_2.6perh_seed0.trace", False),
-    "elastic": ("multi_200jobs_1.0perh_seed0.trace", True),
+    "fixed sizes": ("multi_500jobs_2.6perh_seed0.trace", False, 4),
+    "elastic": ("multi_200jobs_1.0perh_seed0.trace", True, 4),
+    "fixed sizes, uncut": ("multi_500jobs_2.6perh_seed0.trace", False, math.inf),
 }
+"""The trace, whether rota may choose sizes, and the longest job in hours."""
 _DURATIONS = ("restart_seconds", "starvation_seconds", "minimum_run_seconds", "hold_seconds", "round_seconds")
 
 
@@ -101,10 +110,14 @@ def replay(history: History, speed_up: float) -> dict[int, float]:
 
 
 def compare(data: Path, case: str) -> dict[str, Any]:
-    trace, elastic = CASES[case]
+    trace, elastic, longest_hours = CASES[case]
     cluster = Cluster.of(NODES)
     speeds = read_speeds(data / "gavel/simulation_throughputs.json", [node.gpu_type for node in cluster.nodes])
-    jobs = read_trace(data / "gavel/traces" / trace)[:JOBS]
+    truth = Truth(speeds, cluster.nodes)
+    jobs = [
+        replace(job, steps=int(min(job.steps, longest_hours * 3600 * max(truth.requested_speeds(job).values()))))
+        for job in read_trace(data / "gavel/traces" / trace)[:JOBS]
+    ]
     history = simulate(Scenario(jobs, speeds, cluster, Knowledge(elastic=elastic), Settings()), plan)
     speed_up = max(history.finished_at.values()) / WALL_SECONDS
     simulated = {job.row: history.finished_at[job.row] - job.arrival_seconds for job in jobs}
@@ -121,7 +134,8 @@ def compare(data: Path, case: str) -> dict[str, Any]:
 
 
 def measure(data: Path) -> dict[str, Any]:
-    rows = [compare(data, case) for case in CASES]
+    with ThreadPoolExecutor() as side_by_side:
+        rows = list(side_by_side.map(partial(compare, data), CASES))
     harness.table(f"The simulator against the sandbox, on {NODES}", rows)
     return {"cases": rows}
 

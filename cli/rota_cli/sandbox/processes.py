@@ -59,7 +59,10 @@ class Processes:
 
     def all(self) -> dict[str, Component]:
         records = (msgspec.json.decode(path.read_bytes(), type=Component) for path in self._records.glob("*.json"))
-        return {component.name: component for component in sorted(records, key=lambda record: record.boot_seconds)}
+        return {
+            component.name: component
+            for component in sorted(records, key=lambda record: (record.boot_seconds, record.pid))
+        }
 
     def log(self, name: str) -> Path:
         return self._folder.logs / f"{name}.log"
