@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -141,18 +140,23 @@ class Job:
     ) -> torch.Tensor:
         """Run forward and backward, once a step. Leaves the global batch's gradient, and returns its loss."""
         loop = self._running()
-        if loop.reported:
+        if loop.reports is not None:
             raise RotaError("job.backward() is called once a step: it does the accumulation itself")
         if scaler is not None and scaler.is_enabled() and (self.plan.pipeline > 1 or self.plan.tensor > 1):
             raise RotaError("a GradScaler can't follow a tensor or pipeline plan: train in bfloat16")
         sizes = loop.sizes
         count = self._engine.micro_batch_count(self._wanted_micro_batches(sizes), sizes)
         cut = micro_batches.split(batch, sizes[self._engine.replica], count)
+        work = Pass(
+            loss,
+            micro_batches=[micro for micro, _ in cut],
+            weights=[float(weight(micro)) if weight else samples for micro, samples in cut],
+            total=None if weight else self.global_batch,
+            scale=scaler.scale if scaler else lambda unscaled: unscaled,
+            report=loop.report,
+        )
         with loop.run.rescuing(loop.can_rescue and self.world_size > 1):
-            fractions = self._fractions(cut, weight)
-            scale = scaler.scale if scaler else lambda unscaled: unscaled
-            total = self._engine.backward(Pass(loss, [micro for micro, _ in cut], fractions, scale))
-            loop.report()
+            total, loop.reports = self._engine.backward(work)
         loop.run.progress.loss = total
         return total
 
@@ -206,20 +210,6 @@ class Job:
     def _wanted_micro_batches(self, sizes: list[int]) -> int:
         largest = sizes[self._engine.replica] if self.plan.replicated else max(sizes)
         return max(self._accumulation(), math.ceil(largest / self._micro_batch))
-
-    def _fractions(self, cut: list[tuple[Any, int]], weight: Weight | None) -> Callable[[], list[float]]:
-        if weight is None:
-            fractions = [samples / self.global_batch for _, samples in cut]
-            return lambda: fractions
-        weights = [float(weight(micro)) for micro, _ in cut]
-        receive = self._gang.exchange([sum(weights) * self._engine.replicas / self.world_size])
-
-        @cache
-        def of_total() -> list[float]:
-            total = float(receive().sum())
-            return [each / total if total else 0.0 for each in weights]
-
-        return of_total
 
 
 def _check(model: nn.Module, **counts: int | None) -> None:

@@ -35,7 +35,8 @@ class Loop:
         self._member = member
         self._balance = balance
         self._leave_seconds = environment.number("ROTA_LEAVE_SECONDS", 10)
-        self._reports: Callable[[], Floats] | None = None
+        self.reports: Callable[[], Floats] | None = None
+        """Set by this step's backward pass."""
         self._proposal: Membership | None = None
         self._pods: list[str] = []
         self._regrouped = True
@@ -45,10 +46,6 @@ class Loop:
     @property
     def sizes(self) -> list[int]:
         return self._balancer.sizes
-
-    @property
-    def reported(self) -> bool:
-        return self._reports is not None
 
     def batches(self, loader: Loader) -> Iterator[Any]:
         run = self.run
@@ -71,16 +68,13 @@ class Loop:
                 self._between_steps()
             run.finish()
 
-    def report(self) -> None:
-        """Send this step's report. It travels while the optimiser steps."""
+    def report(self) -> list[float]:
         stop = self.run.stop_signal
         self._proposal = self._member.ready_proposal() if self._member else None
         forecast, limit = self._meter.report(self.sizes[self._engine.replica])
         overdue = stop.received and (self._member is None or stop.age_seconds >= self._leave_seconds)
         save = self.run.save_is_due(self.run.step + 1)
-        self._reports = self._gang.exchange(
-            [stop.received, overdue, save, self._proposal is not None, limit, *forecast]
-        )
+        return [stop.received, overdue, save, self._proposal is not None, limit, *forecast]
 
     def _start(self) -> None:
         if self._member is not None and self._member.current is None:
@@ -110,9 +104,9 @@ class Loop:
         self.run.progress.membership = current.number if current else None
 
     def _between_steps(self) -> None:
-        if self._reports is None:
+        if self.reports is None:
             raise RotaError("every step of job.batches() must call job.backward(), on every process")
-        receive, self._reports = self._reports, None
+        receive, self.reports = self.reports, None
         self.run.complete_step()
         with self.run.rescuing(self.can_rescue):
             reports = receive()

@@ -1,11 +1,25 @@
 """One run passes through every plan, a stop and a checkpoint between each two, and must match one plain process."""
 
-import pytest
+import os
+from functools import partial
+from pathlib import Path
 
-from benchmarks.gangs import finish, output
-from rota_runtime import Plan
+import pytest
+import torch
+
+from benchmarks.gangs import append_line, finish, output, read_lines
+from rota_runtime import Job, Plan
 from rota_runtime.errors import STOPPED
-from tests.runtime.training import Training, assert_matches_reference, logged
+from tests.runtime.training import (
+    SEED,
+    Model,
+    Training,
+    assert_matches_reference,
+    count_tokens,
+    dataset,
+    logged,
+    token_loss,
+)
 
 ROUTES = {
     "data": [
@@ -30,6 +44,34 @@ ROUTES = {
         (8, Plan(tensor=2, pipeline=2, accumulation=3)),
     ],
 }
+
+
+def train_with_an_unused_layer(by_tokens):
+    torch.manual_seed(SEED)
+    model = Model()
+    model.spare = torch.nn.Linear(2, 2)
+    job = Job(model, 12, micro_batch=2, find_unused_parameters=True)
+    # As on a GPU, where the reports do not travel with the gradients.
+    job._engine._mails_reports = by_tokens
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    samples = [sample for sample in dataset() if count_tokens(sample) == 3]
+    for batch in job.batches(samples, 3, optimizer):
+        loss = job.backward(token_loss, batch, weight=count_tokens if by_tokens else None)
+        assert model.spare.weight.grad is None
+        optimizer.step()
+        optimizer.zero_grad()
+        if job.rank == 0:
+            append_line(Path(os.environ["ROTA_RUN"]), loss=loss.item())
+
+
+def test_weighting_by_samples_a_micro_batch_cap_and_unused_parameters(workers):
+    finish(workers.gang(partial(train_with_an_unused_layer, True), 1, ROTA_RUN="alone"))
+    expected = [line["loss"] for line in read_lines(workers.folder / "alone")]
+    for by_tokens in (False, True):
+        finish(workers.gang(partial(train_with_an_unused_layer, by_tokens), 5, ROTA_RUN=by_tokens))
+        assert [line["loss"] for line in read_lines(workers.folder / str(by_tokens))] == pytest.approx(
+            expected, abs=1e-5
+        )
 
 
 @pytest.mark.parametrize("kind", ["sgd", "adamw"])

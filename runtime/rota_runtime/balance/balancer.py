@@ -15,6 +15,7 @@ Sizes = npt.NDArray[np.int64]
 _GAIN_TO_LEAVE_EVEN = 1.08
 _GAIN_TO_MOVE = 1.03
 _OSCILLATION_STEPS = 4
+_HOLDS_BACK = 1.25
 _PATIENCE_STEPS = 20
 
 
@@ -27,6 +28,7 @@ class Balancer:
         self._steps_since_move = 0
         self._seen_slow = np.zeros(workers, dtype=bool)
         self._slow_steps = np.zeros_like(self._even)
+        self._watching = False
         self.sizes: list[int] = self._even.tolist()
         self.slow: list[int] = []
         """The workers that have long been not worth keeping."""
@@ -37,21 +39,20 @@ class Balancer:
         seconds = forecasts[:, 0].tolist()
         if min(seconds) <= 0 or len(seconds) == 1:
             return
-        at_rest = self._sizes is self._even and max(seconds) < _GAIN_TO_LEAVE_EVEN * min(seconds)
-        if self.slow or not at_rest:
+        spread = max(seconds) / min(seconds)
+        if self._watching or spread > _HOLDS_BACK:
             self._judge(forecasts[:, 0])
+        at_rest = self._sizes is self._even and spread < _GAIN_TO_LEAVE_EVEN
         if self._enabled and not at_rest and limits.min() >= 0:
-            self._move(self._choose(_Curves(self._sizes, forecasts), np.maximum(limits.astype(np.int64), self._even)))
+            ceilings = np.maximum(np.maximum(limits.round().astype(np.int64), self._even), self._sizes)
+            self._move(self._choose(_Curves(self._sizes, forecasts, ceilings), max(seconds)))
 
-    def _choose(self, curves: "_Curves", limits: Sizes) -> Sizes:
-        best = curves.fastest(limits)
-        best_seconds = curves.at(best).max()
-        if curves.at(self._even).max() <= best_seconds * (
-            _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
-        ):
-            return self._even
-        if curves.seconds.max() <= best_seconds * _GAIN_TO_MOVE:
-            return self._sizes
+    def _choose(self, curves: "_Curves", seconds: float) -> Sizes:
+        gain = _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
+        even_seconds = curves.at(self._even).max()
+        if curves.within(min(seconds, even_seconds) / gain) is None:
+            return self._even if even_seconds <= seconds else self._sizes
+        best = curves.fastest()
         undoes_last_move = ((best - self._sizes) * self._last_move).sum() < 0
         if undoes_last_move and self._steps_since_move <= _OSCILLATION_STEPS:
             return curves.trim((best + self._sizes + 1) // 2)
@@ -67,19 +68,21 @@ class Balancer:
         middle = (len(seconds) - 1) // 2
         usual_seconds, usual_size = np.sort(seconds)[middle], np.sort(self._sizes)[-1 - middle]
         total = self._sizes.sum()
-        holds_back = seconds > 1.25 * usual_seconds * total / (total - self._sizes)
+        holds_back = seconds > _HOLDS_BACK * usual_seconds * total / (total - self._sizes)
         # Where time hardly depends on the batch, a small one alone proves nothing.
         self._seen_slow = (seconds > 2 * usual_seconds) | (self._seen_slow & (self._sizes < usual_size))
         slow = holds_back | (self._seen_slow & (4 * self._sizes < usual_size))
         self._slow_steps = np.clip(self._slow_steps + np.where(slow, 1, -1), 0, 2 * _PATIENCE_STEPS)
+        self._watching = bool(slow.any() or self._slow_steps.any() or self._seen_slow.any())
         self.slow = np.flatnonzero(self._slow_steps >= _PATIENCE_STEPS).tolist()
 
 
 class _Curves:
     """Each worker's time as two straight lines that meet at its present size."""
 
-    def __init__(self, sizes: Sizes, forecasts: Floats) -> None:
+    def __init__(self, sizes: Sizes, forecasts: Floats, limits: Sizes) -> None:
         self._sizes = sizes
+        self._limits = limits
         self._total = int(sizes.sum())
         self.seconds, self._saved, self._added = forecasts.T
 
@@ -88,20 +91,21 @@ class _Curves:
         seconds: Floats = self.seconds + change * np.where(change < 0, self._saved, self._added)
         return seconds
 
-    def fastest(self, limits: Sizes) -> Sizes:
-        """Bisect for the shortest time in which the workers can cover the global batch."""
-        limits = np.maximum(limits, self._sizes)
-        low, high = float(self.at(np.ones_like(self._sizes)).max()), float(self.seconds.max())
-        covering = self._sizes
+    def within(self, deadline: float) -> Sizes | None:
+        """The most that each worker can do by a deadline, if together that covers the global batch."""
+        spare = deadline - self.seconds
+        most = self._sizes + np.floor(spare / np.where(spare < 0, self._saved, self._added))
+        sizes: Sizes = np.clip(most, 0, self._limits).astype(np.int64)
+        return sizes if sizes.min() >= 1 and sizes.sum() >= self._total else None
+
+    def fastest(self) -> Sizes:
+        """Bisect for the earliest deadline."""
+        low, high, covering = float(self.seconds.min()), float(self.seconds.max()), self._sizes
         while high - low > 0.002 * high:
-            deadline = (low + high) / 2
-            spare = deadline - self.seconds
-            change = np.floor(spare / np.where(spare < 0, self._saved, self._added))
-            sizes = np.minimum(np.maximum(self._sizes + change, 1), limits).astype(np.int64)
-            if sizes.sum() >= self._total:
-                high, covering = deadline, sizes
-            else:
+            if (sizes := self.within(deadline := (low + high) / 2)) is None:
                 low = deadline
+            else:
+                high, covering = deadline, sizes
         return self.trim(covering)
 
     def trim(self, sizes: Sizes) -> Sizes:

@@ -18,6 +18,8 @@ _SMOOTHING = 0.3
 _LASTING_CHANGE = 0.25
 """A shift in log time beyond which the average starts afresh."""
 _TRIAL_STEPS = 30
+_GOOD_ENOUGH = 0.04
+"""While the average errs by less, the network rests: it would cost more time than it could save."""
 
 
 class Narx:
@@ -61,9 +63,10 @@ class SpeedForecaster:
 
     def observe(self, timing: Timing) -> None:
         cost = math.log(timing.seconds / timing.samples)
-        if self._predicted is not None and self._average is not None:
-            self._trials += 1
+        if self._average is not None:
             self._average_error += 0.03 * (min(abs(cost - self._average), 1) - self._average_error)
+        if self._predicted is not None:
+            self._trials += 1
             self._narx_error += 0.03 * (min(abs(cost - self._predicted), 1) - self._narx_error)
             bound = 3 * self._narx_error + 0.01  # An outlier teaches no more than an ordinary miss.
             self._narx.correct(max(-bound, min(bound, cost - self._predicted)))
@@ -82,7 +85,9 @@ class SpeedForecaster:
             self._average = cost
         self._average += _SMOOTHING * (cost - self._average)
         self._history.append((cost, cpu_use, memory_use))
-        if len(self._history) == _LAGS:
+        if len(self._history) < _LAGS or self._average_error < _GOOD_ENOUGH:
+            self._predicted, self._trials, self._narx_error = None, 0, self._average_error
+        else:
             costs = [past - self._average for past, _, _ in self._history]
             uses = [math.log1p(use) for _, use, _ in self._history]
             self._predicted = self._average + self._narx.predict([*costs, *uses, memory_use])

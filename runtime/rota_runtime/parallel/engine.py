@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from rota_runtime.errors import RotaError
+from rota_runtime.gang import Floats
 from rota_runtime.micro_batches import to_device
 
 Loss = Callable[[Any, Any], torch.Tensor]
@@ -22,10 +23,21 @@ class Pass:
 
     loss: Loss
     micro_batches: list[Any]
-    fractions: Callable[[], list[float]]
-    """Each micro-batch's part of the global batch's weight. Call it late: it may wait for the other replicas."""
+    weights: list[float]
+    """How much each micro-batch counts for."""
+    total: float | None
+    """The sum of all replicas' weights, if it is known without asking them."""
     scale: Callable[[torch.Tensor], torch.Tensor]
     """A GradScaler's, or the identity."""
+    report: Callable[[], list[float]]
+    """What this process has to tell the others. Ask as late as possible."""
+
+
+class Outcome(NamedTuple):
+    loss: torch.Tensor
+    """Over the global batch."""
+    reports: Callable[[], Floats]
+    """Waits for every process's report."""
 
 
 class Engine(ABC):
@@ -39,8 +51,8 @@ class Engine(ABC):
         """How many micro-batches this replica runs, given every replica's batch size."""
 
     @abstractmethod
-    def backward(self, work: Pass) -> torch.Tensor:
-        """Leave the global batch's gradient in the parameters, and return its loss."""
+    def backward(self, work: Pass) -> Outcome:
+        """Leave the global batch's gradient in the parameters."""
 
     @abstractmethod
     def clip(self, max_norm: float) -> torch.Tensor:
@@ -76,6 +88,13 @@ def _silence(loss: torch.Tensor) -> None:
                 lambda given, _: tuple(each if each is None else torch.zeros_like(each) for each in given)
             )
             waiting += [following for following, _ in node.next_functions]
+
+
+def accumulate(model: nn.Module, work: Pass, index: int, fraction: float, device: torch.device) -> torch.Tensor:
+    """Add one micro-batch's gradient, and return its part of the loss."""
+    part = weighted(score(model, work.loss, work.micro_batches[index], device), fraction)
+    work.scale(part).backward()
+    return part.detach()
 
 
 @contextmanager

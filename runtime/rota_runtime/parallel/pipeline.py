@@ -122,9 +122,9 @@ class Pipeline:
         own = {id(parameter) for parameter in self._stack.parameters()}
         return [parameter for parameter in self.stage.parameters() if id(parameter) not in own]
 
-    def backward(self, work: Pass, factor: int) -> torch.Tensor:
+    def backward(self, work: Pass, fractions: list[float]) -> torch.Tensor:
         """The replica's part of the loss on the last stage, and 0 on the others."""
-        return self._run(work.loss, work.micro_batches, [part * factor for part in work.fractions()], True) / factor
+        return self._run(work.loss, work.micro_batches, fractions, True)
 
     def evaluate(self, loss: Loss, batch: Any) -> float:
         total = self._run(loss, [batch], [1.0], False)

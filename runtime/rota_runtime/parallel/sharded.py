@@ -17,7 +17,7 @@ from rota_runtime.environment import Plan
 from rota_runtime.errors import RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.parallel import blocks
-from rota_runtime.parallel.engine import Engine, Loss, Pass, score, weighted
+from rota_runtime.parallel.engine import Engine, Loss, Outcome, Pass, accumulate
 from rota_runtime.parallel.pipeline import ClippingGuard, Pipeline
 from rota_runtime.parallel.tensor import TensorParallel
 from rota_runtime.state import Tensors
@@ -70,13 +70,15 @@ class Sharded(Engine):
             )
         return next(equal for equal in range(count, sizes[0] + 1) if sizes[0] % equal == 0)
 
-    def backward(self, work: Pass) -> torch.Tensor:
+    def backward(self, work: Pass) -> Outcome:
         if self._tensor and not self._tensor.checked:
             self._tensor.check_forward(lambda: self.evaluate(work.loss, work.micro_batches[0]))
         self._release()
-        # FSDP averages over the replicas, and the sum is wanted.
-        factor = self.replicas if self._plan.sharded else 1
-        total = self._pipeline.backward(work, factor) if self._pipeline else self._accumulate(work, factor)
+        copies = self._gang.size // self.replicas
+        weight = work.total or float(self._gang.exchange([sum(work.weights) / copies])().sum()) or 1
+        factor = self.replicas if self._plan.sharded else 1  # FSDP averages over the replicas, and the sum is wanted.
+        fractions = [each * factor / weight for each in work.weights]
+        total = self._pipeline.backward(work, fractions) if self._pipeline else self._accumulate(work, fractions)
         if self._pipeline:
             self._sum_gradients(self._pipeline.common_parameters(), "pipeline")
         if not self._plan.sharded:
@@ -86,7 +88,7 @@ class Sharded(Engine):
         if self._guard:
             self._guard.note()
         dist.all_reduce(total)
-        return total / self._plan.tensor
+        return Outcome(total / (factor * self._plan.tensor), self._gang.exchange(work.report()))
 
     def evaluate(self, loss: Loss, batch: Any) -> float:
         value = self._pipeline.evaluate(loss, batch) if self._pipeline else super().evaluate(loss, batch)
@@ -130,14 +132,12 @@ class Sharded(Engine):
                 unit, mesh=self._mesh["data"], reshard_after_forward=self._plan.zero == 3, offload_policy=offload
             )
 
-    def _accumulate(self, work: Pass, factor: int) -> torch.Tensor:
+    def _accumulate(self, work: Pass, fractions: list[float]) -> torch.Tensor:
         total = torch.zeros((), device=self.device)
-        for index, batch in enumerate(work.micro_batches):
+        for index, fraction in enumerate(fractions):
             if isinstance(self.model, FSDPModule) and self._plan.zero != 3:  # ZeRO-2 gathers once a step.
-                self.model.set_reshard_after_backward(index == len(work.micro_batches) - 1)
-            part = weighted(score(self.model, work.loss, batch, self.device), work.fractions()[index])
-            work.scale(part * factor).backward()
-            total += part.detach()
+                self.model.set_reshard_after_backward(index == len(fractions) - 1)
+            total += accumulate(self.model, work, index, fraction, self.device)
         return total
 
     def _release(self) -> None:
