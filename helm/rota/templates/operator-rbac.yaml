@@ -17,7 +17,7 @@ rules:
     resources: [trainingjobs, queues, gputypes, throughputprofiles]
     verbs: [get, list, watch]
   - apiGroups: [rota.dev]
-    resources: [trainingjobs/status, queues/status, gputypes/status, throughputprofiles/status]
+    resources: [trainingjobs/status, queues/status]
     verbs: [update, patch]
   # For ttlSecondsAfterFinished.
   - {apiGroups: [rota.dev], resources: [trainingjobs], verbs: [delete]}

@@ -11,7 +11,7 @@ from rota_operator.api.job_status import Ending, Progress
 from rota_operator.clock import Clock, after, since
 from rota_operator.progress.meter import Reading
 from rota_operator.progress.profiles import Profiles, blended
-from rota_operator.progress.report import Report
+from rota_operator.progress.report import READ_SECONDS, Report
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
@@ -27,10 +27,17 @@ _RESTARTS = (Ending.RESIZED, Ending.MOVED, Ending.REPLANNED)
 class Tracker:
     def __init__(self, view: View, profiles: Profiles, read: ReadReport, settings: Settings, clock: Clock) -> None:
         self._view, self._profiles, self._read, self._settings, self._clock = view, profiles, read, settings, clock
+        self._reading: set[asyncio.Task[None]] = set()
 
     async def poll(self, now: datetime) -> None:
+        """Starts the next few readings. Pods that don't answer are left to time out, and hold up no others."""
         due = (job for job in self._view.jobs.values() if job.meter.read_after <= now and job.status.running_since)
-        await asyncio.gather(*map(self._poll, heapq.nsmallest(READS_A_TICK, due, key=lambda job: job.meter.read_after)))
+        for job in heapq.nsmallest(READS_A_TICK, due, key=lambda job: job.meter.read_after):
+            job.meter.read_after = after(now, READ_SECONDS + self._settings.progress_seconds)
+            self._reading.add(asyncio.create_task(self._poll(job)))
+        if self._reading:
+            done, self._reading = await asyncio.wait(self._reading, timeout=READ_SECONDS / 40)
+            await asyncio.gather(*done)
 
     async def _poll(self, job: Job) -> None:
         meter, attempt, first = job.meter, job.status.attempt, job.workers().get(0)

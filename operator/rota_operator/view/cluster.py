@@ -26,7 +26,7 @@ class View:
         self.replan = True
         """Something that the planner is told has changed."""
         self.drifted = False
-        """The same, but in no hurry: other people's pods without GPUs come and go all the time."""
+        """The same, but in no hurry: measurements, and other people's pods without GPUs, come all the time."""
         self.recheck = True
         """Something has changed that any job's standing may depend on."""
 
@@ -84,6 +84,11 @@ class View:
         for workers in self.worker_pods.values():
             yield from (pod for pod in workers.values() if not pod.ended)
 
+    def _changed(self, urgent: bool) -> None:
+        if urgent or not self.drifted:
+            self.drifted = True
+            self.wake(replan=urgent)
+
     def _store(
         self, path: str, read: Callable[[Json, T | None], T | None], on_change: Callable[[T | None, T | None], None]
     ) -> Store[T]:
@@ -105,7 +110,7 @@ class View:
                 del index[key(old)]
             if old is None or new is None or essence(old) != essence(new):
                 self.recheck |= not isinstance(new or old, ThroughputProfile | Quota)
-                self.wake(replan=True)
+                self._changed(urgent=not isinstance(new or old, ThroughputProfile))
 
         self._store(path, lambda raw, _: read(raw), changed)
 
@@ -138,9 +143,7 @@ class View:
             elif pod is not None and (pod.node or pod.gpus):
                 _file(self.foreign_pods, pod.node, pod, present)
                 self._foreign_use.pop(pod.node, None)
-                if pod.gpus or not self.drifted:
-                    self.drifted = True
-                    self.wake(replan=pod.gpus > 0)
+                self._changed(urgent=pod.gpus > 0)
 
     def _file_worker(self, pod: WorkerPod, present: bool) -> None:
         job = self.jobs.get(pod.job_key)
