@@ -14,7 +14,7 @@ import kopf
 import uvloop
 from kubernetes.aio import client, config
 
-from rota_operator.api.base import Resource
+from rota_operator.api.base import Model, Resource
 from rota_operator.api.names import GROUP, VERSION
 from rota_operator.api.resources import GPUType, Queue, ThroughputProfile
 from rota_operator.clock import wall_clock
@@ -94,6 +94,8 @@ def main() -> None:
     settings = Settings()
     logs.configure(settings.log_level)
     logging.getLogger("kopf.objects").setLevel(logging.WARNING)
+    for model in Model.__subclasses__():
+        model.model_rebuild()  # Now, and not while the first job waits.
     # The view is many small objects without cycles. By default the collector would walk it again and again.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)

@@ -82,7 +82,6 @@ class Job:
     refusal: Refusal | None = None
     reviewed: bool = False
     """The API server has seen a worker of this generation."""
-    has_service: bool = False
     contested_at: datetime | None = None
     logs: dict[str, str | None] = field(default_factory=dict)
     """The last lines of failed pods, by UID; None until they have been asked for."""

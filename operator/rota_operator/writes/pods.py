@@ -37,7 +37,7 @@ class PodWriter:
                 await self._create(job, manifests.worker_pod(job, workload, assignment, attempt, rank, self._settings))
 
         try:
-            if not (workload.alone or job.has_service):
+            if not workload.alone:
                 await self._create_service(job)
             await _in_batches(create, ranks)
         except ApiError as error:
@@ -74,7 +74,6 @@ class PodWriter:
         except ApiError as error:
             if "already exists" not in str(error):
                 raise
-        job.has_service = True
 
     async def _delete(self, pod: WorkerPod) -> None:
         path = paths.core("pods", pod.namespace, pod.name)
