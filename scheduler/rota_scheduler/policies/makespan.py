@@ -5,8 +5,11 @@ import numpy as np
 from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.rounds import realise
 from rota_scheduler.policies.shared_time import with_shared_time
-from rota_scheduler.policies.time_shares import Allocation, Space
+from rota_scheduler.policies.time_shares import Allocation, Space, speeds_of
 from rota_scheduler.policies.water_filling import fill, in_proportion
+
+SLACK = 0.2
+"""Only the end counts, so a turn may last this part of the time left. The next allocation makes up for any lag."""
 
 
 def allocate(problem: Problem) -> Allocation:
@@ -16,4 +19,7 @@ def allocate(problem: Problem) -> Allocation:
 
 
 def value(problem: Problem) -> Valuation:
-    return realise(problem, allocate(problem))
+    allocation = allocate(problem)
+    speeds = speeds_of(problem, allocation.time)
+    seconds = float((problem.work[speeds > 0] / speeds[speeds > 0]).max(initial=0.0))
+    return realise(problem, allocation, slack_seconds=SLACK * seconds)

@@ -28,13 +28,16 @@ MAX_DEBT = 3.0
 MAX_LOG_BID = 5.0
 
 
-def realise(problem: Problem, allocation: Allocation, boost: Floats | None = None) -> Valuation:
-    """`boost` multiplies the candidates' values; 0 rules one out."""
+def realise(
+    problem: Problem, allocation: Allocation, boost: Floats | None = None, slack_seconds: float = 0.0
+) -> Valuation:
+    """`boost` multiplies the candidates' values; 0 rules one out. Jobs may lag by `slack_seconds` at no harm."""
     table, round_seconds = problem.candidates, problem.settings.round_seconds
-    turn_seconds = max(round_seconds, TURN_RESTARTS * float(np.median(problem.restart)))
+    tenure = np.maximum(TURN_RESTARTS * problem.restart, slack_seconds)
+    turn_seconds = max(round_seconds, float(np.median(tenure)))
     owed = _owed_seconds(problem, allocation.time, turn_seconds)
     running = sum_by(table.job, table.current, len(owed)) > 0
-    lag = (owed + TURN_RESTARTS * problem.restart * running) / (PATIENCE_TURNS * turn_seconds)
+    lag = (owed + tenure * running) / (PATIENCE_TURNS * turn_seconds)
     lag += lag**3
     price = _step_prices(problem, allocation) * np.exp(lag / (1 + np.abs(lag) / MAX_LOG_BID))
     bids = price[table.job] * net_rates(problem) * (1.0 if boost is None else boost)
