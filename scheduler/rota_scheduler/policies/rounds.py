@@ -25,6 +25,7 @@ MEMORY_TURNS = 100.0
 """Deficits fade over this time, so a share that can't be realised builds no endless claim."""
 MAX_DEBT = 3.0
 """In units of that patience: a job that has used idle GPUs is not made to wait long for it."""
+MAX_TURN_SECONDS = 30 * 86400.0
 MAX_LOG_BID = 5.0
 
 
@@ -33,7 +34,7 @@ def realise(
 ) -> Valuation:
     """`boost` multiplies the candidates' values; 0 rules one out. Jobs may lag by `slack_seconds` at no harm."""
     table, round_seconds = problem.candidates, problem.settings.round_seconds
-    tenure = np.maximum(TURN_RESTARTS * problem.restart, slack_seconds)
+    tenure = np.maximum(TURN_RESTARTS * problem.restart, slack_seconds).clip(max=MAX_TURN_SECONDS)
     turn_seconds = max(round_seconds, float(np.median(tenure)))
     owed = _owed_seconds(problem, allocation.time, turn_seconds)
     running = sum_by(table.job, table.current, len(owed)) > 0

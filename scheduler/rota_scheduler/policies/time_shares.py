@@ -54,7 +54,7 @@ class Frontier:
         """Two points a job, the slower ones first, and the fraction of time at each."""
         slow, fast = self._edge(speeds)
         span = self._rate[fast] - self._rate[slow]
-        part = np.minimum(np.maximum(speeds - self._rate[slow], 0.0) / np.maximum(span, 1e-300), 1.0)
+        part = np.minimum(np.maximum(speeds - self._rate[slow], 0.0), span) / np.maximum(span, 1e-300)
         return self._points[np.concatenate([slow, fast])], np.concatenate([1 - part, part])
 
     def slope(self, speeds: Floats) -> Floats:
