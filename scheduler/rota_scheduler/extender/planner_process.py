@@ -10,6 +10,7 @@ import os
 import struct
 import sys
 from asyncio.subprocess import PIPE, Process
+from collections.abc import Sequence
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -58,7 +59,7 @@ class PlannerProcess:
             RESTARTS.inc()
             log.warning("the planner's process ended", extra={"status": status})
 
-    async def plan(self, snapshot: bytes) -> tuple[HTTPStatus, bytes]:
+    async def plan(self, snapshot: Sequence[bytes]) -> tuple[HTTPStatus, bytes]:
         """The Plan as JSON, or an error's status and its message."""
         try:
             async with asyncio.timeout(self._timeout_seconds), self._turn:
@@ -70,13 +71,14 @@ class PlannerProcess:
         except (asyncio.IncompleteReadError, OSError, RuntimeError):  # uvloop's word for a closed pipe is RuntimeError.
             raise PlannerLost("the planner's process died") from None
 
-    async def _exchange(self, snapshot: bytes) -> tuple[HTTPStatus, bytes]:
+    async def _exchange(self, snapshot: Sequence[bytes]) -> tuple[HTTPStatus, bytes]:
         process = self._process
         assert process and process.stdin
         try:
-            process.stdin.write(HEADER.pack(HTTPStatus.OK, len(snapshot)))
-            process.stdin.write(snapshot)
-            await process.stdin.drain()
+            process.stdin.write(HEADER.pack(HTTPStatus.OK, sum(map(len, snapshot))))
+            for chunk in snapshot:  # Joining them would hold the event loop for milliseconds.
+                process.stdin.write(chunk)
+                await process.stdin.drain()
             return await self._receive(process)
         except BaseException:
             self._end(process)  # Its answer would otherwise go to the next caller.

@@ -107,12 +107,12 @@ def require_authorization(expected: Callable[[], str | None]) -> Callable[[Reque
 
 async def _read_args(request: Request) -> ExtenderArgs:
     try:
-        return _ARGS.decode(await _read_body(request, MAX_HOOK_BYTES))
+        return _ARGS.decode(b"".join(await _read_body(request, MAX_HOOK_BYTES)))
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HTTPException(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
 
 
-async def _read_body(request: Request, max_bytes: int) -> bytes:
+async def _read_body(request: Request, max_bytes: int) -> list[bytes]:
     max_objects = max_bytes // BYTES_PER_OBJECT
     too_large = f"the limit is {max_bytes // MIB} MiB and {max_objects} JSON objects"
     if int(request.headers.get("Content-Length", 0)) > max_bytes:
@@ -128,7 +128,7 @@ async def _read_body(request: Request, max_bytes: int) -> bytes:
                     raise _unread(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, too_large)
     except (TimeoutError, ClientDisconnect):
         raise _unread(HTTPStatus.REQUEST_TIMEOUT, f"the body did not arrive within {UPLOAD_SECONDS} s") from None
-    return b"".join(chunks)
+    return chunks
 
 
 def _unread(status: HTTPStatus, detail: str, headers: dict[str, str] | None = None) -> HTTPException:
