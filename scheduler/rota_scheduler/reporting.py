@@ -77,15 +77,17 @@ def _queues(schedule: Schedule) -> dict[str, QueueShare]:
     tree, names = schedule.tree, schedule.menu.fleet.pool_names
     if not tree.root.children:
         return {}
-    amounts = (schedule.appraisal.by_leaf(schedule.layout.row), schedule.appraisal.entitled.fair)
+    amounts = np.stack([schedule.appraisal.by_leaf(schedule.layout.row), schedule.appraisal.entitled.fair], axis=1)
     shares = {}
     for branch in tree.branches:
         if branch.name:
-            totals = (each[branch.leaves].sum(axis=0).astype(int).tolist() for each in amounts)
-            shares[branch.name] = QueueShare(
-                *({n: gpus for n, gpus in zip(names, each, strict=True) if gpus} for each in totals)
-            )
+            used, entitled = amounts[branch.leaves].sum(axis=0).astype(int).tolist()
+            shares[branch.name] = QueueShare(_named(names, used), _named(names, entitled))
     return shares
+
+
+def _named(pool_names: list[str], gpus: list[int]) -> dict[str, int]:
+    return {name: count for name, count in zip(pool_names, gpus, strict=True) if count}
 
 
 def _alternatives(schedule: Schedule, at: int) -> tuple[Alternative, ...]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from rota_scheduler.arrays import Floats, Ints, ints, ranges
+from rota_scheduler.arrays import Floats, Ints, ints, max_by, ranges
 from rota_scheduler.candidates.menu import Menu
-from rota_scheduler.policies import POLICIES, opportunistic
+from rota_scheduler.policies import POLICIES, completion_time, opportunistic
 from rota_scheduler.policies.interface import Policy, Problem, Team, Valuation
 from rota_scheduler.policies.work import remaining_steps
 from rota_scheduler.profiling import Advisor
@@ -35,9 +36,8 @@ class Appraisal:
         self.leaf: Ints = np.where(runnable & ~menu.standing.opportunistic, tree.leaf, NO_QUEUE)
         """The leaf whose quota a job counts against."""
         by_leaf = np.argsort(self.leaf, kind="stable")
-        self.members: list[Ints] = np.split(by_leaf, np.searchsorted(self.leaf[by_leaf], np.arange(len(tree.leaves))))[
-            1:
-        ]
+        edges = np.searchsorted(self.leaf[by_leaf], np.arange(len(tree.leaves) + 1)).tolist()
+        self.members: list[Ints] = [by_leaf[start:stop] for start, stop in pairwise(edges)]
         self.priority = ints([job.priority for job in menu.jobs])
         """Guaranteed jobs go with the highest of their queue."""
         for jobs in self.members if menu.standing.guaranteed.any() else ():
@@ -50,15 +50,14 @@ class Appraisal:
         if jointly:
             demand = np.minimum(demand, np.maximum(self._value_jointly(), self._own_guarantees()))
         self.entitled = Entitlement(*self._divide(demand), largest)
+        held = self.by_leaf(menu.current_row)
         if not jointly:
-            for leaf, branch in enumerate(tree.leaves):
-                capacity = np.maximum(self.entitled.fair[leaf], np.minimum(largest[leaf], self.capacity))
-                self._value(override or POLICIES[branch.policy], self.members[leaf], capacity)
+            self._value_each_queue(override, held)
         if len(self.fillers):
             spell = opportunistic.idle_spell_seconds(snapshot)
             self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
         self.advisor = Advisor(menu, self.values)
-        self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - self.by_leaf(menu.current_row), 0))
+        self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - held, 0))
         self.replan_seconds += self.advisor.replan_seconds
         menu.occupancy.credit_hosts(self.values, menu.first_row, menu.current_row)
 
@@ -68,6 +67,20 @@ class Appraisal:
         total = np.zeros((len(self._tree.leaves), len(self.capacity)))
         np.add.at(total, self.leaf[counted], self._menu.gpus_by_pool(rows[counted]))
         return total
+
+    def _value_each_queue(self, override: Policy | None, held: Floats) -> None:
+        """Most queues have nothing to decide most of the time, and are spared the default policy."""
+        menu, rows, leaves = self._menu, self._menu.rows, self._tree.leaves
+        restless = np.ones(len(leaves), dtype=bool)
+        if len(leaves) > 1 and override is None and not menu.occupancy.in_use:
+            could_gain = np.append(rows.rate, 0)[menu.current_row] < max_by(rows.job, rows.rate, len(menu.jobs))
+            restless = np.bincount(self.leaf + 1, could_gain, len(leaves) + 1)[1:] > 0
+            restless |= (held > self.entitled.fair).any(axis=1)
+            self.values[:] = completion_time.at_ease(rows, self.work)
+        capacity = np.maximum(self.entitled.fair, np.minimum(self.entitled.largest_job, self.capacity))
+        for leaf, branch in enumerate(leaves):
+            if restless[leaf] or branch.policy is not PolicyName.COMPLETION_TIME:
+                self._value(override or POLICIES[branch.policy], self.members[leaf], capacity[leaf])
 
     def _demand(self) -> tuple[Floats, Floats]:
         """By leaf and pool: the GPUs of its jobs at their largest, and of its largest job at its smallest."""

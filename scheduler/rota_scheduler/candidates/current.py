@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rota_scheduler.arrays import codes, floats, ints, max_by
+from rota_scheduler.arrays import codes, floats, max_by, run_starts
 from rota_scheduler.candidates.table import MIXED_POOL, Candidates
 from rota_scheduler.candidates.variants import Variants
 from rota_scheduler.fleet import Fleet
@@ -37,8 +37,8 @@ def current_rows(
             variant[at] = variants.index(at, assignment.plan, assignment.per_gpu)
     gpus = standing.kept_gpus + standing.guest
     pool[(pool == len(fleet.pools)) | (gpus == 0) & standing.intact] = MIXED_POOL
-    hosts = np.unique(standing.job * len(fleet.nodes) + standing.node) // max(len(fleet.nodes), 1)
-    nodes = np.bincount(hosts, minlength=len(jobs))
+    hosts = np.sort(standing.job * len(fleet.nodes) + standing.node)
+    nodes = np.bincount(standing.job[run_starts(hosts)], minlength=len(jobs))
 
     work, _ = codes((each.plan, each.parts) for each in variants.all)
     twins = offered.take((offered.pool == pool[offered.job]) & (offered.gpus == gpus[offered.job]))
@@ -54,7 +54,7 @@ def current_rows(
         rate=np.where(rate > 0, rate, floats([assignment.steps_per_second or 1 for assignment in assignments])),
         stall=np.zeros(len(intact)),
         current=np.ones(len(intact), dtype=bool),
-        max_nodes=ints(nodes[intact]),
+        max_nodes=nodes[intact],
         variant=variant[intact],
     )
     return rows.take((rate > 0) | standing.pinned[intact])

@@ -31,9 +31,12 @@ class Candidates:
         return len(self.job)
 
     def take(self, rows: Ints | Bools) -> "Candidates":
-        return Candidates(*(getattr(self, column.name)[rows] for column in fields(self)))
+        return Candidates(*(getattr(self, column.name)[rows] for column in _COLUMNS))
 
     def join(self, other: "Candidates") -> "Candidates":
         """The rows of both, sorted by job again."""
-        both = Candidates(*(np.concatenate([getattr(self, c.name), getattr(other, c.name)]) for c in fields(self)))
+        both = Candidates(*(np.concatenate([getattr(self, c.name), getattr(other, c.name)]) for c in _COLUMNS))
         return both.take(np.argsort(both.job, kind="stable"))
+
+
+_COLUMNS = fields(Candidates)
