@@ -14,14 +14,19 @@ from rota_cli.errors import UserError
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 5_000_000
+_NAMES = ("name", "generateName", "namespace")
 
 
 class _Loader(yaml.CSafeLoader):
-    """Reads scalars as JSON does: `1e5` is a number, and a date stays text."""
+    """Reads scalars as JSON does: `1e5` is a number, and a date or `1:4` stays text."""
+
+    def construct_integer(self, node: yaml.ScalarNode) -> object:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
 
 
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^-?\d+(\.\d*)?[eE][-+]?\d+$"), "-0123456789")
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
 
 
 def read_documents(path: Path) -> list[Any]:
@@ -40,6 +45,23 @@ def read_documents(path: Path) -> list[Any]:
         raise UserError(f"{path} is not readable text: {error}", "Save it as UTF-8") from None
     except ValueError as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def read_manifests(path: Path) -> list[dict[str, Any]]:
+    """The Kubernetes objects of a file, those inside a `List` too. Each has a `kind` and `metadata`."""
+    manifests, pending = [], read_documents(path)[::-1]
+    while pending:
+        document = pending.pop()
+        if not (isinstance(document, dict) and isinstance(document.get("kind"), str)):
+            raise UserError(f"{path} holds a document that has no `kind`", "Give Kubernetes manifests")
+        if document["kind"].endswith("List") and isinstance(document.get("items"), list):
+            pending += document["items"][::-1]
+            continue
+        metadata = document.get("metadata") or {}
+        if not isinstance(metadata, dict) or not all(isinstance(metadata.get(key) or "", str) for key in _NAMES):
+            raise UserError(f"{path}: the name or namespace of a {document['kind']} is not text", "Correct `metadata`")
+        manifests.append(document | {"metadata": {key: value for key, value in metadata.items() if value}})
+    return manifests
 
 
 def _read(path: Path) -> bytes:

@@ -6,4 +6,5 @@ class UserError(Exception):
 
     def __init__(self, cause: str, next_step: str = "") -> None:
         sentences = (part.strip().rstrip(".") for part in (cause, next_step) if part)
-        super().__init__(" ".join(". ".join(sentences).split()) + ".")
+        line = " ".join(". ".join(sentences).split())
+        super().__init__(line if line.endswith("?") else f"{line}.")

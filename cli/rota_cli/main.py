@@ -1,10 +1,24 @@
 """The `rota` command: it lists the commands of `commands/` and prints their errors."""
 
+import os
+import shlex
 import sys
 
 import typer
 
-from rota_cli.commands import demo, plan, sandbox, simulate
+from rota_cli.commands import (
+    demo,
+    explain,
+    importing,
+    logs,
+    options,
+    plan,
+    sandbox,
+    simulate,
+    snapshot,
+    status,
+    suspend,
+)
 from rota_cli.errors import UserError
 
 app = typer.Typer(
@@ -14,8 +28,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.callback()(lambda: None)
+app.callback()(options.pass_on)
 
+app.command()(status.status)
+app.command()(explain.explain)
+app.command()(logs.logs)
+app.command()(suspend.suspend)
+app.command()(suspend.resume)
+app.command("import")(importing.import_jobs)
+app.command()(snapshot.snapshot)
 app.command()(plan.plan)
 app.command()(simulate.simulate)
 app.command()(demo.demo)
@@ -26,4 +47,15 @@ def main() -> None:
     try:
         app()
     except UserError as error:
-        sys.exit(f"rota: {error}")
+        from rota_cli.output import one_line
+
+        sys.exit(f"rota: {one_line(str(error))}")
+
+
+def complete_for_kubectl() -> None:
+    """kubectl completes `kubectl rota WORDS` with the lines that `kubectl_complete-rota WORDS` prints."""
+    words = sys.argv[1:] or [""]
+    os.environ.update(
+        _ROTA_COMPLETE="complete_bash", COMP_WORDS=shlex.join(["rota", *words]), COMP_CWORD=str(len(words))
+    )
+    app(prog_name="rota")

@@ -1,11 +1,15 @@
 """What a demo shows: the nodes' GPUs and the jobs, as the API server has them now."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import msgspec
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from rota_cli.overview.jobs import Job, JobTable, short_type
 from rota_cli.sandbox.api import Api, Object
 from rota_operator.api.job_status import Phase, TrainingJobStatus
 from rota_operator.api.names import GPU_RESOURCE
@@ -17,12 +21,13 @@ _COLOURS = ("cyan", "magenta", "green", "yellow")
 class View:
     nodes: list[Object]
     jobs: dict[str, TrainingJobStatus]
+    rows: Sequence[Job] = ()
 
     @classmethod
     def read(cls, api: Api) -> "View":
         jobs = sorted(api.items("TrainingJob"), key=lambda job: job["metadata"]["creationTimestamp"])
         statuses = {job["metadata"]["name"]: TrainingJobStatus.model_validate(job.get("status", {})) for job in jobs}
-        return cls(api.items("Node"), statuses)
+        return cls(api.items("Node"), statuses, msgspec.convert(jobs, list[Job]))
 
     def gpus(self, job: str) -> int:
         """How many the job is running on."""
@@ -58,17 +63,13 @@ class View:
         free = int(node["status"]["allocatable"][GPU_RESOURCE]) - len(cells)
         return Text("").join([*cells, Text(" . " * free, "on grey23")])
 
-    def _job_table(self) -> Table:
-        table = Table("JOB", "PHASE", "GPUS", "ATTEMPT", "STEPS", "STEPS/S", box=None, pad_edge=False, padding=(0, 2))
-        for job, status in self.jobs.items():
-            progress = status.progress
-            steps = f"{progress.steps:,.0f} of {progress.total_steps or 0:,.0f}" if progress else ""
-            speed = progress and self.gpus(job) and progress.steps_per_second
-            cells = (status.phase, self.where(job), str(status.attempt), steps, f"{speed:.1f}" if speed else "")
-            table.add_row(Text(job, self._colour(job)), *cells)
+    def _job_table(self) -> Text:
+        table = Text(JobTable().of(self.rows), no_wrap=True)
+        for job in self.jobs:
+            table.highlight_regex(rf"(?m)^{re.escape(job)} ", self._colour(job))
         return table
 
 
 def _short(gpu_type: str) -> str:
     """`A100` for `NVIDIA-A100-SXM4-80GB`."""
-    return gpu_type.removeprefix("NVIDIA-").removeprefix("Tesla-").partition("-")[0]
+    return short_type(gpu_type).partition("-")[0]

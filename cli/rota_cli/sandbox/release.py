@@ -48,7 +48,11 @@ class Release:
 
     def install(self) -> None:
         self.api.create({"kind": "Namespace", "metadata": {"name": NAMESPACE}})
-        stored = [manifest for manifest in self.manifests if manifest["kind"] != "Deployment"]
+        # The Deployments are stored with no replicas, since `rota snapshot` reads the operator's settings there.
+        stored = [
+            each | {"spec": each["spec"] | {"replicas": 0}} if each["kind"] == "Deployment" else each
+            for each in self.manifests
+        ]
         kubectl = subprocess.run(
             [self.folder.kubectl, "create", "--validate=strict", "--filename=-"],
             input=yaml.dump_all(stored, Dumper=yaml.CSafeDumper),

@@ -1,0 +1,196 @@
+"""The user's cluster, reached as kubectl would reach it. Answers stay raw JSON, and every failure is one line."""
+
+import difflib
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import msgspec
+import urllib3
+from kubernetes import config
+from kubernetes.client import Configuration, rest
+
+from rota_cli.errors import UserError
+from rota_operator.api.names import API_VERSION
+
+Json = dict[str, Any]
+
+ROTA = f"/apis/{API_VERSION}"
+_TIMEOUT = urllib3.Timeout(connect=10, read=70)
+_STREAM_TIMEOUT = urllib3.Timeout(connect=10, read=None)
+_NAMES_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+_JOB_KINDS = ("tj", "trainingjob", "trainingjobs")
+_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_NEXT_STEPS = {
+    401: "Log in again, or choose another --context",
+    403: "Choose your own namespace with -n, or ask your admin for the role view or edit there",
+}
+
+
+class Refused(UserError):
+    """The API server answered with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"the API server refused: {message}", _NEXT_STEPS.get(status, ""))
+        self.status, self.message = status, message
+
+
+class Unreachable(UserError):
+    """It did not answer, or broke off."""
+
+
+class Cluster:
+    def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
+        self._configuration = Configuration(retries=False)
+        self._configuration.keep_alive = True
+        own_namespace = _load(self._configuration, kubeconfig, context)
+        self.namespace = namespace or own_namespace or "default"
+        self.namespace_given = bool(namespace)
+        self._pool = rest.RESTClientObject(self._configuration).pool_manager
+        urllib3.disable_warnings()  # Its only one is about insecure-skip-tls-verify, which the user chose.
+
+    def path(self, root: str, plural: str, *rest: str, namespace: str | None = None) -> str:
+        """Of something in the user's namespace, unless another is given."""
+        parts = ("namespaces", namespace or self.namespace, plural, *rest)
+        return "/".join((root, *(quote(part, safe="") for part in parts)))
+
+    def read(self, path: str, **query: str) -> bytes:
+        with self._answer("GET", path, query, {"Accept-Encoding": "gzip"}) as answer:
+            return answer.read()
+
+    def items(self, path: str, **query: str) -> list[Json]:
+        found: list[Json] = msgspec.json.decode(self.read(path, **query))["items"]
+        return found
+
+    def send(self, method: str, path: str, body: Json, **query: str) -> Json:
+        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        with self._answer(method, path, query, headers, msgspec.json.encode(body)) as answer:
+            return msgspec.json.decode(answer.read(), type=Json)
+
+    def lines(self, path: str, **query: str) -> Iterator[bytes]:
+        """As they come, for as long as the server sends."""
+        with self._answer("GET", path, query, {}, timeout=_STREAM_TIMEOUT) as answer:
+            yield from answer
+
+    def watch(self, path: str, **query: str) -> Iterator[tuple[str, Json]]:
+        """Each object as it is, then each change, for ever. When the server ends a watch, all objects come again."""
+        while True:
+            for line in self.lines(path, watch="true", **query):
+                event = msgspec.json.decode(line)
+                if event["type"] != "ERROR":
+                    yield event["type"], event["object"]
+
+    def job(self, name: str, change: Json | None = None) -> Json:
+        """A TrainingJob, by its name or as `tj/NAME`, after a merge patch if one is given."""
+        kind, _, bare = name.rpartition("/")
+        name = bare if kind.partition(".")[0].lower() in _JOB_KINDS else name
+        path = self.path(ROTA, "trainingjobs", name)
+        if name.strip(".") and "/" not in name:
+            with ignoring(HTTPStatus.NOT_FOUND):
+                return self.send("PATCH", path, change) if change else msgspec.json.decode(self.read(path), type=Json)
+        near = difflib.get_close_matches(name.lower(), self.job_names(), 1)
+        next_step = f"Did you mean {near[0]}?" if near else "List the jobs with `rota status`, or `rota status -A`"
+        raise UserError(f"there is no TrainingJob {name!r} in namespace {self.namespace}", next_step)
+
+    def check_installed(self) -> None:
+        self.read(ROTA)
+
+    def job_names(self) -> list[str]:
+        with (
+            ignoring(HTTPStatus.FORBIDDEN),
+            self._answer("GET", self.path(ROTA, "trainingjobs"), {}, {"Accept": _NAMES_ONLY}) as answer,
+        ):
+            return [job["metadata"]["name"] for job in msgspec.json.decode(answer.read())["items"] or ()]
+        return []
+
+    @contextmanager
+    def _answer(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        headers: dict[str, str],
+        body: bytes | None = None,
+        timeout: urllib3.Timeout = _TIMEOUT,
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        host = self._configuration.host
+        headers = headers | {each["key"]: each["value"] for each in self._configuration.auth_settings().values()}
+        try:
+            url = f"{host}{path}?{urlencode(query)}"
+            with self._pool.request(
+                method, url, body=body, headers=headers, timeout=timeout, preload_content=False, redirect=False
+            ) as answer:
+                if answer.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise _refusal(path, answer.status, answer.read(2**20))
+                yield answer
+        except (urllib3.exceptions.HTTPError, msgspec.DecodeError) as error:
+            cause = f"no usable answer from the API server at {host}: {error.__cause__ or error}"
+            raise Unreachable(cause, "Check that the cluster is up, or choose another --context") from None
+
+
+@contextmanager
+def ignoring(*statuses: int) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        if refusal.status not in statuses:
+            raise
+
+
+class _Status(msgspec.Struct):
+    message: str = ""
+    details: Json = {}
+
+
+def _refusal(path: str, code: int, content: bytes) -> UserError:
+    try:
+        status = msgspec.json.decode(content, type=_Status)
+    except msgspec.DecodeError:
+        status = _Status(f"{code} {content[:200].decode(errors='replace')}")
+    if code == HTTPStatus.NOT_FOUND and path.startswith(ROTA) and "name" not in status.details:
+        return UserError(
+            "this cluster does not have rota's CRDs", "Install the Helm chart, or choose another --context"
+        )
+    return Refused(code, status.message)
+
+
+class _Raising(logging.Handler):
+    """The client only logs that a credential plugin failed, and would go on with no credentials."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        raise UserError(f"the kubeconfig's login command failed: {record.getMessage()}", "Log in again")
+
+
+def _load(configuration: Configuration, kubeconfig: Path | None, context: str | None) -> str | None:
+    """Returns the namespace of the context or, in a pod with no kubeconfig, of the service account."""
+    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    files = named or "~/.kube/config"
+    present = any(Path(file).expanduser().exists() for file in files.split(os.pathsep) if file)
+    if not (present or named or context) and "KUBERNETES_SERVICE_HOST" in os.environ and _ACCOUNT_NAMESPACE.exists():
+        config.load_incluster_config(configuration)
+        return _ACCOUNT_NAMESPACE.read_text().strip()
+    if not present:
+        raise UserError(
+            f"there is no kubeconfig at {files}", "Set KUBECONFIG or --kubeconfig, or start one: rota sandbox up"
+        )
+    logging.root.addHandler(handler := _Raising(logging.ERROR))
+    try:
+        merger = config.kube_config.KubeConfigMerger(files)
+        loader = config.kube_config.KubeConfigLoader(
+            merger.config, context, config_base_path=None, config_persister=merger.save_changes
+        )
+        loader.load_and_set(configuration)
+    except UserError:
+        raise
+    except Exception as error:  # What the loader raises depends on how the file is wrong.
+        cause = f"can't use {f'context {context!r} of ' if context else ''}the kubeconfig {files}: {error}"
+        raise UserError(cause, "See `kubectl config get-contexts`") from None
+    finally:
+        logging.root.removeHandler(handler)
+    namespace: str | None = loader.current_context["context"].get("namespace")
+    return namespace

@@ -1,0 +1,29 @@
+"""`rota snapshot`: the planner's input, to replay with `rota plan` or to attach to a report of a fault."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rota_cli.commands.options import Context, Form, Kubeconfig, connect
+from rota_cli.errors import UserError
+
+
+def snapshot(
+    output: Annotated[Form, typer.Option("--output", "-o")] = Form.JSON,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+) -> None:
+    """Print the planner's input for the whole cluster. It has no commands, variables or secrets."""
+    from rota_cli.output import serialized
+    from rota_cli.rehearsal import Rehearsal
+
+    rehearsal = Rehearsal(connect(kubeconfig, context, None))
+    if rehearsal.forbidden:
+        raise UserError(
+            f"a snapshot covers the whole cluster, and you are forbidden to list its {', '.join(rehearsal.forbidden)}",
+            "Ask your admin to take it, or use `rota explain JOB`",
+        )
+    print(serialized(rehearsal.snapshot(), output))
+    if not rehearsal.knows_settings:
+        print("Left out: the policy and settings, since no Deployment rota-operator can be read.", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""What `rota explain` says of a job, submitted or not."""

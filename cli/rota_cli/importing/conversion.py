@@ -1,0 +1,191 @@
+"""Makes the TrainingJob of a manifest, and puts it through the operator's own checks."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+from pydantic import ValidationError
+
+from rota_cli.importing.batch import read_job, read_jobset
+from rota_cli.importing.blanks import unfilled
+from rota_cli.importing.fields import Fields, Json, Unconvertible
+from rota_cli.importing.gang import Gang, containers
+from rota_cli.importing.pytorch_job import read_pytorch_job
+from rota_cli.importing.train_job import read_train_job
+from rota_cli.importing.wiring import Wiring, trainer_of
+from rota_operator.api.job_spec import TrainingJobSpec
+from rota_operator.api.names import API_VERSION, GPU_RESOURCE
+from rota_operator.jobs.template import InvalidSpec, without_nulls
+from rota_operator.jobs.workload import read_workload
+from rota_operator.settings import Settings
+from rota_operator.view.requests import pod_amounts
+
+GROUPS = {"PyTorchJob": "kubeflow.org", "TrainJob": "trainer.kubeflow.org", "JobSet": "jobset.x-k8s.io", "Job": "batch"}
+_NAME = re.compile(r"(?=.{1,63}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_QUEUEING = re.compile(r"([\w.-]*\.)?(kueue\.x-k8s\.io|volcano\.sh|kai\.scheduler|scheduling\.(x-)?k8s\.io)/.*")
+_BOOKKEEPING = re.compile(
+    r"(batch\.kubernetes\.io|(alpha\.)?jobset\.sigs\.k8s\.io|training\.kubeflow\.org)/.*"
+    r"|controller-uid|job-name|kubectl\.kubernetes\.io/last-applied-configuration"
+)
+_ROTAS_OWN = {
+    "restartPolicy": "",
+    "subdomain": "",
+    "hostname": "rota names the pods",
+    "schedulerName": "the pods go through rota's scheduler",
+    "schedulingGates": "rota makes the pods only when they can start",
+    "priorityClassName": "use spec.priority or spec.class",
+    "priority": "use spec.priority or spec.class",
+    "preemptionPolicy": "rota's pods preempt no others",
+}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    resumable: bool = False
+    gpus: tuple[int, int] | None = None
+    """The range for rota to choose from. Without it, the job keeps its size."""
+
+
+def is_job(manifest: Json) -> bool:
+    return GROUPS.get(manifest["kind"]) == str(manifest.get("apiVersion")).partition("/")[0]
+
+
+def convert(source: Json, runtimes: list[Json], wishes: Wishes) -> tuple[Json, list[str]]:
+    """The TrainingJob, and what the user should know of it."""
+    source, runtimes = without_nulls(msgspec.json.decode(msgspec.json.encode([source, runtimes])))
+    reference = Fields(source).part("spec", "runtimeRef").get("name", str)
+    certain, possible = unfilled(
+        {"job": source, "its": [r for r in runtimes if r["metadata"].get("name") == reference]}
+    )
+    if certain:
+        raise Unconvertible(f"it has blanks to fill in first, as with envsubst: {', '.join(certain)}")
+    name, fields = _name(source["metadata"]), Fields(source).part("spec")
+    gang = _read(source["kind"], name, fields, runtimes)
+    gang.notes += [f"CHECK: {blank} looks like a blank to fill in; Kubernetes leaves it as it is" for blank in possible]
+    gang.notes += [_left_out(path) for path in fields.unread()]
+    metadata = {"name": name, **{key: source["metadata"][key] for key in source["metadata"].keys() & {"namespace"}}}
+    metadata |= _own_metadata(Fields(source["metadata"], "metadata"), gang.notes)
+    spec = _spec(gang, wishes)
+    _check(spec)
+    manifest = {"apiVersion": API_VERSION, "kind": "TrainingJob", "metadata": metadata, "spec": spec}
+    return manifest, list(dict.fromkeys(gang.notes))
+
+
+def _name(metadata: Json) -> str:
+    name: str = metadata.get("name") or metadata.get("generateName", "").rstrip("-")
+    if not _NAME.fullmatch(name):
+        raise Unconvertible("metadata.name must be at most 63 lower-case letters, digits, dashes and dots")
+    return name
+
+
+def _read(kind: str, name: str, spec: Fields, runtimes: list[Json]) -> Gang:
+    if kind == "TrainJob":
+        return read_train_job(name, spec, runtimes)
+    return {"PyTorchJob": read_pytorch_job, "JobSet": read_jobset, "Job": read_job}[kind](name, spec)
+
+
+def _left_out(path: str) -> str:
+    return f"left out {path}" + (", since rota does the queueing" if path.endswith(".suspend") else "")
+
+
+def _own_metadata(metadata: Fields, notes: list[str]) -> Json:
+    """The labels and annotations that were not for the old controller or its queue."""
+    kept = {}
+    for kind in ("labels", "annotations"):
+        entries = metadata.get(kind, dict[str, str]) or {}
+        for key in filter(_QUEUEING.fullmatch, entries):
+            notes.append(f"left out {key}: {entries[key]}" + ("; see spec.queue" if "queue-name" in key else ""))
+        notes += [f"left out {key}" for key in entries if key.startswith("alpha.jobset")]
+        kept[kind] = {k: v for k, v in entries.items() if not (_QUEUEING.fullmatch(k) or _BOOKKEEPING.fullmatch(k))}
+    return {kind: entries for kind, entries in kept.items() if entries}
+
+
+def _spec(gang: Gang, wishes: Wishes) -> Json:
+    wirings = [Wiring(gang, role, elastic=wishes.gpus is not None) for role in gang.roles]
+    for wiring in wirings:
+        wiring.rewire()
+    template = _one_template(gang)
+    obstacles = list(dict.fromkeys(_obstacles(wirings[0], template)))
+    if wishes.gpus:
+        if obstacles:
+            raise Unconvertible(f"--gpus can't be used: {'; '.join(obstacles)}")
+        size: Json = {"gpus": _range(template, wirings[0], *wishes.gpus)}
+        gang.notes.append("CHECK: the global batch follows the size, unless the script keeps it fixed")
+    else:
+        size = {"workers": gang.workers}
+        obstacles += [] if wishes.resumable else ["it is not marked as saving on SIGTERM and resuming (--resumable)"]
+        gang.notes += [f"not elastic: {obstacle}" for obstacle in obstacles or ["no range was asked for (--gpus)"]]
+    resumable = {"resumable": True} if wishes.resumable or wishes.gpus else {}
+    return size | resumable | gang.spec | {"template": template}
+
+
+def _obstacles(wiring: Wiring, template: Json) -> list[str]:
+    obstacles = list(wiring.obstacles)
+    if not wiring.gpus:
+        obstacles.append(f"it asks for no {GPU_RESOURCE}")
+    if not wiring.launchers and not (wiring.gang.workers > 1 and wiring.gpus == 1):
+        obstacles.append("its command shows no launcher, such as torchrun, that would start a process for each GPU")
+    if wiring.launchers - {"torchrun"} and "$(ROTA_NUM_NODES)" not in str(trainer_of(template)):
+        obstacles.append(f"{min(wiring.launchers - {'torchrun'})} is not told the number of workers in its command")
+    return obstacles
+
+
+def _range(template: Json, wiring: Wiring, least: int, most: int) -> Json:
+    """Workers keep their size where something does not scale with their GPUs: RDMA devices, or a lone process."""
+    devices = any("/" in name and name != GPU_RESOURCE for name in pod_amounts(template["spec"]))
+    if wiring.launchers and not devices:
+        return {"min": least, "max": most}
+    if least % wiring.gpus or most % wiring.gpus:
+        raise Unconvertible(f"its workers must keep their {wiring.gpus} GPUs, so --gpus needs multiples of that")
+    return {"min": least, "max": most, "perWorker": wiring.gpus}
+
+
+def _one_template(gang: Gang) -> Json:
+    first, *others = gang.roles
+    templates = [_cleaned(role.template, gang.notes) for role in gang.roles]
+    for role, template in zip(others, templates[1:], strict=True):
+        if path := _difference(templates[0]["spec"], template["spec"], "spec"):
+            raise Unconvertible(f"{first.name} and {role.name} differ in {path}, but a TrainingJob has one template")
+        if template.get("metadata") != templates[0].get("metadata"):
+            gang.notes.append(f"all workers have the labels and annotations of {first.name}")
+    return templates[0]
+
+
+def _cleaned(template: Json, notes: list[str]) -> Json:
+    pod = {key: value for key, value in template["spec"].items() if key not in _ROTAS_OWN and value not in ([], {})}
+    for key in sorted(template["spec"].keys() & _ROTAS_OWN.keys()):
+        if _ROTAS_OWN[key] and template["spec"][key] != "default-scheduler":
+            notes.append(f"left out the pods' {key}: {_ROTAS_OWN[key]}")
+    if node := pod.pop("nodeName", None):
+        pod["nodeSelector"] = pod.get("nodeSelector", {}) | {"kubernetes.io/hostname": node}
+        notes.append("nodeName is now a nodeSelector")
+    for container in containers(template):
+        for key in [key for key, value in container.items() if value in ([], {})]:
+            del container[key]
+    placement = str([pod.get("affinity"), pod.get("topologySpreadConstraints")])
+    if found := re.search(r"[\w./-]*(job-name|jobset-name|job-key)", placement):
+        notes.append(f"CHECK: the pods' placement goes by the label {found[0]}; rota's pods have rota.dev/job instead")
+    metadata = _own_metadata(Fields(template.get("metadata", {}), "template.metadata"), notes)
+    return ({"metadata": metadata} if metadata else {}) | {"spec": pod}
+
+
+def _difference(one: object, other: object, path: str) -> str | None:
+    if isinstance(one, dict) and isinstance(other, dict):
+        found = (_difference(one.get(key), other.get(key), f"{path}.{key}") for key in one | other)
+    elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+        found = (_difference(a, b, f"{path}[{at}]") for at, (a, b) in enumerate(zip(one, other, strict=True)))
+    else:
+        return None if one == other or str(one) == str(other) else path
+    return next(filter(None, found), None)
+
+
+def _check(spec: Json) -> None:
+    if lacking := [each["name"] for each in containers(spec["template"]) if not each.get("image")]:
+        raise Unconvertible(f"container {lacking[0]} has no image")
+    try:
+        read_workload("imported", TrainingJobSpec.model_validate(spec), Settings.model_construct())
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Unconvertible(f"rota would refuse its {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    except InvalidSpec as error:
+        raise Unconvertible(f"rota would refuse it: {error}") from None

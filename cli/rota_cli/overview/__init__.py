@@ -1,0 +1,1 @@
+"""What `rota status` shows: pools, queues and jobs."""

@@ -1,0 +1,184 @@
+"""The daily commands against a real API server, as an admin and as a user with one namespace."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from e2e.builders import job, pod
+from rota_cli.errors import UserError
+from rota_cli.main import app
+from rota_cli.sandbox.api import path
+from rota_cli.sandbox.credentials import Credentials
+from tests.cli.manifests import CONVERTIBLE
+
+BIN = Path(sys.executable).parent
+SPEEDS = {("A100", 2): 2, ("A100", 4): 4, ("V100", 2): 1, ("V100", 4): 2}
+
+
+class User:
+    def __init__(self, kubeconfig, namespace):
+        self.flags = ["--kubeconfig", str(kubeconfig), "-n", namespace]
+
+    def run(self, *words, stdin=None):
+        done = CliRunner().invoke(app, [*self.flags, *words], input=stdin, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done
+
+    def json(self, *words, stdin=None):
+        return json.loads(self.run(*words, "-o", "json", stdin=stdin).stdout)
+
+    def error(self, *words, stdin=None):
+        with pytest.raises(UserError) as caught:
+            self.run(*words, stdin=stdin)
+        return str(caught.value)
+
+    def start(self, file, *words):
+        with file.open("w") as out:
+            return subprocess.Popen([BIN / "rota", *words, *self.flags], stdout=out, stderr=out)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+
+@pytest.fixture
+def admin(cluster):
+    return User(cluster.sandbox.folder.kubeconfig, cluster.namespace)
+
+
+@pytest.fixture
+def engineer(cluster, tmp_path):
+    """Has the role `edit` in the test's namespace, and nothing else."""
+    cluster.kubectl(
+        "create", "rolebinding", "edit", "--clusterrole=edit", f"--serviceaccount={cluster.namespace}:default"
+    )
+    token = cluster.api.request("POST", path("ServiceAccount", "default/token", cluster.namespace), {"spec": {}})
+    file = Credentials(cluster.sandbox.folder).write_kubeconfig(tmp_path / "own", {"token": token["status"]["token"]})
+    may = ("auth", "can-i", "create", "tj", f"--kubeconfig={file}")
+    cluster.wait_for(lambda: cluster.kubectl(*may, check=False).returncode == 0)
+    return User(file, cluster.namespace)
+
+
+@pytest.fixture
+def busy(cluster):
+    """bert runs on 4 A100s, another pod has 2 V100s, and huge waits."""
+    cluster.add_nodes("A100=1x4,V100=1x4")
+    cluster.create({"kind": "Queue", "metadata": {"name": "default"}, "spec": {"guarantee": {"A100": 4}}})
+    cluster.create(pod("other", gpus=2, nodeName="v100-0"))
+    secret = job("bert", (2, 4), speeds=SPEEDS, steps=100_000)
+    secret["spec"]["template"]["spec"]["containers"][0]["env"] = [{"name": "TOKEN", "value": "hunter2"}]
+    cluster.create(secret)
+    cluster.create(job("huge", 64))
+    cluster.wait_for(lambda: cluster.status("bert")["progress"]["secondsLeft"])
+    cluster.wait_condition("huge", "Admitted", False, "TooLarge")
+
+
+def test_an_admin_sees_everything(cluster, admin, busy):
+    found = admin.json("status")
+    assert [(p["gpus"], p["assigned"], p["otherPods"], p["free"]) for p in found["pools"]] == [
+        (4, 4, 0, 0),
+        (4, 0, 2, 2),
+    ]
+    assert (found["queues"][0]["guarantee"], found["leftOut"]) == ({"A100": 4}, [])
+    bert, huge = admin.run("status", "-A", "-o", "wide").stdout.splitlines()[-2:]
+    assert all(cell in bert for cell in (cluster.namespace, "Running", "4 x A100", "[..........] 0%"))
+    assert "needs 64 GPUs" in huge
+
+    told = admin.json("explain", "tj/bert")
+    assert "No other type is expected to be faster with 4 GPUs." in told["why"]
+    hours = {(each["gpuType"][:11], each["gpus"]): each["gpuHours"] for each in told["alternatives"]}
+    assert hours["NVIDIA-A100", 2] == pytest.approx(2 * 50_000 / 3600, rel=0.25)
+
+    new = job("new", 2, speeds=SPEEDS, steps=1000, gpuTypes=["v100"])
+    assert "would start on 2 x Tesla-V100" in admin.run("explain", "-f", "-", stdin=json.dumps(new)).stdout
+    new["spec"]["gpuTypes"] = ["A1000"]
+    assert admin.error("explain", "-f", "-", stdin=json.dumps(new)).endswith("Did you mean A100?")
+    assert cluster.get("TrainingJob", "new") is None
+
+    saved = admin.run("snapshot")
+    assert "hunter2" not in saved.stdout and not saved.stderr
+    plan, key = json.loads(admin.run("plan", "-", stdin=saved.stdout).stdout), f"{cluster.namespace}/"
+    assert plan["assignments"][f"{key}bert"]["workers"] == cluster.status("bert")["assignment"]["workers"]
+    assert plan["waiting"] == {f"{key}huge": cluster.status("huge")["message"]}
+
+
+def test_an_engineer_needs_only_one_namespace(cluster, engineer, busy):
+    done = engineer.run("status")
+    assert "bert" in done.stdout and "POOL" not in done.stdout
+    assert "may not list nodes" in done.stderr and "queues" in done.stderr
+    assert "Ask for fewer GPUs" in engineer.run("explain", "huge").stdout
+    assert engineer.error("explain", "bret").endswith("Did you mean bert?")
+    assert "forbidden" in engineer.error("status", "-A")
+    assert "forbidden" in engineer.error("snapshot")
+
+    new = job("new", 2, speeds=SPEEDS, steps=1000)
+    told = engineer.json("explain", "-f", "-", stdin=json.dumps(new))
+    assert told["alternatives"][0]["secondsLeft"] == 250 and "may not list nodes" in told["leftOut"][0]
+    new["spec"]["template"]["spec"]["containers"][0]["comand"] = ["x"]
+    assert "comand" in engineer.error("explain", "-f", "-", stdin=json.dumps(new))
+    new["spec"]["gpus"]["max"] = 4
+    assert "needs resumable" in engineer.error("explain", "-f", "-", stdin=json.dumps(new))
+
+    assert "no TrainingJob" in engineer.error("suspend", "bert", "nobody")
+    assert not cluster.get("TrainingJob", "bert")["spec"]["suspend"]
+    engineer.run("suspend", "bert")
+    cluster.wait_condition("bert", "Suspended")
+    engineer.run("resume", "bert")
+    cluster.wait_condition("bert", "Running")
+    assert [each["reason"] for each in engineer.json("explain", "bert")["attempts"]] == ["Suspended"]
+
+
+def test_work_that_would_be_lost_is_suspended_only_by_force(cluster, admin):
+    cluster.add_nodes("A100=1x1")
+    cluster.create(job("plain"))
+    cluster.wait_condition("plain", "Running")
+    assert "--force" in admin.error("suspend", "plain")
+    admin.run("suspend", "plain", "--force")
+    cluster.wait_condition("plain", "Suspended")
+
+
+def test_logs_and_status_follow_a_job_through_a_resize_to_its_failure(cluster, engineer, tmp_path):
+    failure = {"when": {"ROTA_NODE_RANK": 1}, "runSeconds": 3, "exitCode": 7, "log": "\x1b[2J[red]boom"}
+    cluster.create(job("gpt", (2, 4), script=[failure], speeds=SPEEDS, steps=10**6, backoffLimit=0))
+    log, table = tmp_path / "log", tmp_path / "table"
+    with engineer.start(log, "logs", "gpt", "-f") as logs, engineer.start(table, "status", "-w") as status:
+        try:
+            cluster.wait_for(lambda: "waiting for worker 0" in log.read_text() and "Waiting" in table.read_text())
+            cluster.add_nodes("A100=1x2")
+            cluster.wait_for(lambda: "attempt 1: pod" in log.read_text())
+            cluster.add_nodes("A100=1x2")
+            assert logs.wait(90) == 0
+            cluster.wait_for(lambda: "Failed" in table.read_text())
+        finally:
+            logs.kill(), status.kill()
+    text = log.read_text()
+    order = ["attempt 1: pod", "attempt 1 ended, Resized", "attempt 2: pod", "which failed first", "[red]boom"]
+    assert sorted(order, key=text.index) == order
+    assert "4 x A100" in table.read_text()
+    for shown in (text, engineer.run("logs", "gpt").output, engineer.run("explain", "gpt").output):
+        assert "[red]boom" in shown and "\x1b" not in shown
+
+
+def test_imported_jobs_run(cluster, admin):
+    cluster.add_nodes("A100=4x4")
+    for kind, documents in CONVERTIBLE.items():
+        made = yaml.safe_load(admin.run("import", "-", stdin=yaml.safe_dump_all(documents)).stdout)
+        made["metadata"]["name"] = kind.lower()
+        cluster.kubectl("apply", "--validate=strict", "-f-", stdin=json.dumps(made))
+    for kind in CONVERTIBLE:
+        cluster.wait_condition(kind.lower(), "Running")
+
+
+def test_it_is_a_kubectl_plugin_that_completes_job_names(cluster):
+    cluster.create(job("bert"))
+    folder = cluster.sandbox.folder
+    env = {"PATH": f"{BIN}:{os.environ['PATH']}", "KUBECONFIG": str(folder.kubeconfig)}
+    for words in (["rota", "status", "-A"], ["__complete", "rota", "logs", "-n", cluster.namespace, "b"]):
+        assert "bert" in subprocess.run([folder.kubectl, *words], env=env, capture_output=True, text=True).stdout

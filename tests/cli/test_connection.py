@@ -1,0 +1,83 @@
+"""What goes wrong before any cluster is reached, and how text is put on the screen."""
+
+import json
+import socket
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from typer.testing import CliRunner
+
+from rota_cli.errors import UserError
+from rota_cli.main import app
+from rota_cli.output import duration, serialized, table
+
+
+def kubeconfig(folder, port, user=None):
+    file = folder / "kubeconfig"
+    clusters = [{"name": "c", "cluster": {"server": f"http://127.0.0.1:{port}"}}]
+    contexts = [{"name": "here", "context": {"cluster": "c", "user": "u"}}]
+    users = [{"name": "u", "user": user or {"token": "t"}}]
+    file.write_text(json.dumps({"clusters": clusters, "contexts": contexts, "users": users, "current-context": "here"}))
+    return str(file)
+
+
+def error_of(*arguments):
+    with pytest.raises(UserError) as caught:
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return str(caught.value)
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+@pytest.fixture
+def server_without_rota():
+    class Answers(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(404 if self.headers["Authorization"] == "Bearer t" else 401)
+            self.end_headers()
+            self.wfile.write(b"404 page not found")
+
+    with HTTPServer(("127.0.0.1", 0), Answers) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
+        yield server.server_port
+        server.shutdown()
+
+
+COMMANDS = [["status"], ["explain", "a"], ["logs", "a"], ["suspend", "a"], ["resume", "a"], ["snapshot"]]
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda words: words[0])
+def test_each_command_says_why_it_has_no_cluster(tmp_path, closed_port, server_without_rota, command):
+    assert "no kubeconfig at" in error_of(*command, "--kubeconfig", str(tmp_path / "none"))
+    unreachable = error_of(*command, "--kubeconfig", kubeconfig(tmp_path, closed_port))
+    assert f"127.0.0.1:{closed_port}" in unreachable and "Connection refused" in unreachable
+    assert "rota's CRDs" in error_of("--kubeconfig", kubeconfig(tmp_path, server_without_rota), *command)
+
+
+def test_a_bad_context_or_login_is_named(tmp_path, server_without_rota):
+    port = server_without_rota
+    assert "context 'there'" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port), "--context", "there")
+    assert "Log in again" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port, {"token": "old"}))
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable, "args": ["-c", "exit('no')"]}
+    assert "login command failed" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port, {"exec": plugin}))
+
+
+def test_text_stays_text():
+    hostile = "[bold]a[/] \x1b[31mb\x1b]0;title\x07\nc\x9b"
+    shown = table(["A"], [[hostile]])
+    assert shown.splitlines()[1].startswith("[bold]a[/] b") and shown.replace("\n", "", 1).isprintable()
+    as_json = serialized([hostile], "json")
+    assert json.loads(as_json) == [hostile] and as_json.replace("\n", "").isprintable()
+
+
+def test_durations_have_two_units_at_most():
+    assert [duration(each) for each in (-3, 0, 59.6, 61, 3601, 12_000, 90_000)] == [
+        *("0s", "0s", "1m", "1m1s", "1h", "3h20m", "1d1h")
+    ]

@@ -1,0 +1,161 @@
+import json
+import shlex
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from rota_cli.errors import UserError
+from rota_cli.main import app
+from tests.cli.manifests import CONVERTIBLE, RUNTIME, batch_job, jobset, pytorch_job, replicated, train_job, trainer
+
+
+def imported(*documents, flags=()):
+    text = "\n---\n".join(each if isinstance(each, str) else yaml.safe_dump(each) for each in documents)
+    done = CliRunner().invoke(app, ["import", "-", *flags], input=text, catch_exceptions=False)
+    return yaml.safe_load(done.stdout), done.stderr
+
+
+def main_container(job):
+    return job["spec"]["template"]["spec"]["containers"][0]
+
+
+def env(job):
+    return {each["name"]: each.get("value") for each in main_container(job).get("env", ())}
+
+
+@pytest.mark.parametrize("kind", CONVERTIBLE)
+def test_a_job_keeps_its_size_and_is_not_resumable(kind):
+    job, notes = imported(*CONVERTIBLE[kind])
+    assert job["spec"]["workers"] == 2
+    assert not {"resumable", "gpus", "suspend"} & job["spec"].keys()
+    assert "not elastic" in notes
+
+
+@pytest.mark.parametrize("kind", CONVERTIBLE)
+def test_a_range_is_given_on_request(kind):
+    job, _ = imported(*CONVERTIBLE[kind], flags=["--gpus", "2:8"])
+    assert (job["spec"]["gpus"], job["spec"]["resumable"]) == ({"min": 2, "max": 8}, True)
+
+
+def test_kueue_is_left_out_and_the_rest_of_an_exported_job_too():
+    source = batch_job(trainer("python", "t.py"), suspend=True, podFailurePolicy={"rules": [{}]}, backoffLimit=3)
+    source["metadata"] |= {"uid": "1", "labels": {"kueue.x-k8s.io/queue-name": "q", "team": "a", "job-name": "x"}}
+    job, notes = imported({"apiVersion": "v1", "kind": "List", "items": [source | {"status": {"active": 2}}]})
+    assert job["metadata"] == {"name": "old", "labels": {"team": "a"}}
+    assert job["spec"]["backoffLimit"] == 3
+    assert all(word in notes for word in ("spec.suspend", "spec.podFailurePolicy", "queue-name: q"))
+
+
+def test_a_master_and_its_workers_become_one_template():
+    def rank(number):
+        flags = [f"--node-rank={number}", "--nnodes", "2", "--master_addr", "old-master-0", "--max-restarts=3"]
+        return trainer("torchrun", *flags, "t.py", "--nnodes", "9", "--url=tcp://old-master-0.team.svc:23456")
+
+    job, _ = imported(pytorch_job(Master=rank(0), Worker=rank(1)))
+    wanted = ["torchrun", "--max-restarts=3", "t.py", "--nnodes", "9", "--url=tcp://$(MASTER_ADDR):23456"]
+    assert main_container(job)["command"] == wanted
+    assert (env(job)["RANK"], env(job)["WORLD_SIZE"]) == ("$(ROTA_NODE_RANK)", "$(ROTA_NUM_NODES)")
+
+
+@pytest.mark.parametrize(
+    ("line", "wanted"),
+    [
+        ("torchrun --nnodes=2 --nproc_per_node 2 t.py", "torchrun t.py"),
+        ('exec torchrun \\\n --rdzv-endpoint="$H:1" \\\n --node_rank $((I + 0)) \\\n -m t', "torchrun -m t"),
+        ("# it's torchrun --nnodes 5\ntorchrun --nnodes=1:2 --nproc-per-node=1 t.py", "torchrun --nproc-per-node=1 t.py"),
+        ("true && accelerate launch --multi_gpu --num_processes=4 t.py", "accelerate launch --multi_gpu --num_processes=P t.py"),
+        ("deepspeed --no_ssh --num_nodes 2 --num_gpus 2 t.py --num_gpus 2", "deepspeed --no_ssh --num_nodes N --num_gpus G t.py --num_gpus 2"),
+    ],
+)
+def test_a_rewritten_script_runs_the_launcher_as_wanted(tmp_path, line, wanted):
+    for launcher in ("torchrun", "accelerate", "deepspeed"):
+        (tmp_path / launcher).write_text(f'#!/bin/sh\necho {launcher} "$@"')
+        (tmp_path / launcher).chmod(0o700)
+    script = main_container(imported(batch_job(trainer("sh", "-c", line)))[0])["command"][2]
+    for name, value in {"ROTA_WORLD_SIZE": "P", "ROTA_NUM_NODES": "N", "ROTA_GPUS": "G"}.items():
+        script = script.replace(f"$({name})", value)
+    done = subprocess.run(["/bin/sh", "-c", script], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert shlex.split(done.stdout) == shlex.split(wanted)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.text("ab '\"\\\n$(){};&|#-=", max_size=30))
+def test_a_script_with_no_launcher_is_unchanged(script):
+    assert main_container(imported(batch_job(trainer("bash", "-c", script)))[0])["command"][2] == script
+
+
+def test_a_train_job_amends_its_runtime():
+    pod = {"nodeSelector": {"zone": "a"}, "containers": [{"name": "node", "env": [{"name": "KEPT", "value": "2"}]}]}
+    patch = {"replicatedJobs": [{"name": "node", "template": {"spec": {"template": {"spec": pod}}}}]}
+    source = train_job(runtimePatches=[{"manager": "m", "trainingRuntimeSpec": {"template": {"spec": patch}}}])
+    source["spec"]["podSpecOverrides"] = [{"targetJobs": [{"name": "node"}], "serviceAccountName": "me"}]
+    source["spec"]["trainer"] |= {"numProcPerNode": 1, "env": [{"name": "OWN", "value": "3"}]}
+    job, notes = imported(source, RUNTIME)
+    made = job["spec"]["template"]["spec"]
+    assert (made["nodeSelector"], made["serviceAccountName"]) == ({"zone": "a"}, "me")
+    assert main_container(job)["image"] == "registry.example/base:1"
+    assert env(job) == {"PET_NPROC_PER_NODE": "1", "KEPT": "2", "OWN": "3"}
+    assert "left out" not in notes
+
+
+def test_what_jobset_gave_the_pods_has_a_stand_in():
+    def of_label(name, label):
+        return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": f"metadata.labels['{label}']"}}}
+
+    variables = [of_label("I", "jobset.sigs.k8s.io/job-index"), {"name": "LEAD", "value": "old-w-0-0.old"}]
+    variables += [{"name": "PEER", "value": "old-w-1-0.old"}, {"name": "MASTER_PORT", "value": "1"}]
+    job, notes = imported(jobset(replicated("w", trainer("torchrun", "t.py", env=variables), replicas=2, pods=1)))
+    assert env(job) == {"JOB_COMPLETION_INDEX": "0", "I": "$(ROTA_NODE_RANK)", "LEAD": "$(MASTER_ADDR)", "PEER": "old-w-1-0.old"}
+    assert "names the host old-w-1-0" in notes
+    assert "each pod trained alone" in notes
+
+
+def test_text_that_looks_like_a_number_stays_text():
+    source = yaml.safe_dump(batch_job(trainer("python", "t.py", "1e-5", "y", "AT"))).replace("AT", "12:30")
+    out = CliRunner().invoke(app, ["import", "-"], input=source.replace("1e-5", "'1e-5'")).stdout
+    assert all(f"- {word}" in out for word in ('"1e-5"', '"y"', "'12:30'"))
+
+
+@pytest.mark.parametrize(
+    ("documents", "flags", "cause"),
+    [
+        ([train_job()], [], "ClusterTrainingRuntime torch, is missing"),
+        ([batch_job(trainer("python", "--lr=${RATE}", image="$IMAGE"), parallelism="$N")], [], r"\$N, \$IMAGE, \$RATE"),
+        ([batch_job(trainer("python"), completions=9)], [], "work queue"),
+        ([batch_job(trainer("torchrun", "--standalone", "t.py"))], [], "groups of 1"),
+        ([batch_job(trainer("mpirun", "-np", "4", "t"))], [], "SSH"),
+        ([pytorch_job(Master=trainer("a"), Worker=trainer("b"))], [], r"differ in spec.containers\[0\].command\[0\]"),
+        ([batch_job(trainer("torchrun", "--nproc_per_node=1", "t.py"))], ["--gpus", "2:4"], "fixed at 1"),
+        ([batch_job(trainer("python", resources={"limits": {"cpu": "lots"}}))], [], "limits.cpu"),
+        ([batch_job(trainer("python"))], ["--gpus", "4:2"], "not a range"),
+        ([{"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job"}], [], "only Job of batch.volcano.sh"),
+        (["just words"], [], "no `kind`"),
+    ],
+)
+def test_a_refusal_names_its_cause(documents, flags, cause):
+    with pytest.raises(UserError, match=cause):
+        imported(*documents, flags=flags)
+
+
+def _places(value, path=()):
+    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [place for key, item in items for place in [(*path, key), *_places(item, (*path, key))]]
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(st.data())
+def test_a_damaged_manifest_is_converted_or_refused_in_words(data):
+    documents = json.loads(json.dumps(data.draw(st.sampled_from(list(CONVERTIBLE.values())))))
+    *path, last = data.draw(st.sampled_from(_places(documents)))
+    parent = documents
+    for key in path:
+        parent = parent[key]
+    parent[last] = data.draw(st.sampled_from([None, 0, -1, "x", [], {}, [None], [1], {"name": 1}, True]))
+    try:
+        assert imported(*documents)[0]["kind"] == "TrainingJob"
+    except UserError as error:
+        assert "\n" not in str(error)
