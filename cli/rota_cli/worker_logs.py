@@ -69,9 +69,10 @@ class WorkerLogs:
         """The job's status, and the worker of the latest attempt that has pods, once it has started."""
         job = self.cluster.job(self.job)
         selector = f"{names.JOB_UID_LABEL}={job['metadata']['uid']},{names.RANK_LABEL}"
-        selector += f"={self.rank}" if self.rank else ""
-        pods = self.cluster.items(self.cluster.path("/api/v1", "pods"), labelSelector=selector)
         # After a live resize that took pod 0 away, the lowest number that is left has rank 0.
+        live = self.rank == 0 and job["spec"].get("liveResize") and job.get("status", {}).get("runningSince")
+        selector += "" if live else f"={self.rank}"
+        pods = self.cluster.items(self.cluster.path("/api/v1", "pods"), labelSelector=selector)
         pod = max(pods, key=lambda p: (_number(p, names.ATTEMPT_LABEL), -_number(p, names.RANK_LABEL)), default=None)
         started = pod is not None and self._has_started(pod)
         return TrainingJobStatus.model_validate(job.get("status", {})), pod if started else None

@@ -66,9 +66,18 @@ def test_a_master_and_its_workers_become_one_template():
     [
         ("torchrun --nnodes=2 --nproc_per_node 2 t.py", "torchrun t.py"),
         ('exec torchrun \\\n --rdzv-endpoint="$H:1" \\\n --node_rank $((I + 0)) \\\n -m t', "torchrun -m t"),
-        ("# it's torchrun --nnodes 5\ntorchrun --nnodes=1:2 --nproc-per-node=1 t.py", "torchrun --nproc-per-node=1 t.py"),
-        ("true && accelerate launch --multi_gpu --num_processes=4 t.py", "accelerate launch --multi_gpu --num_processes=P t.py"),
-        ("deepspeed --no_ssh --num_nodes 2 --num_gpus 2 t.py --num_gpus 2", "deepspeed --no_ssh --num_nodes N --num_gpus G t.py --num_gpus 2"),
+        (
+            "# it's torchrun --nnodes 5\ntorchrun --nnodes=1:2 --nproc-per-node=1 t.py",
+            "torchrun --nproc-per-node=1 t.py",
+        ),
+        (
+            "true && accelerate launch --multi_gpu --num_processes=4 t.py",
+            "accelerate launch --multi_gpu --num_processes=P t.py",
+        ),
+        (
+            "deepspeed --no_ssh --num_nodes 2 --num_gpus 2 t.py --num_gpus 2",
+            "deepspeed --no_ssh --num_nodes N --num_gpus G t.py --num_gpus 2",
+        ),
     ],
 )
 def test_a_rewritten_script_runs_the_launcher_as_wanted(tmp_path, line, wanted):
@@ -109,7 +118,12 @@ def test_what_jobset_gave_the_pods_has_a_stand_in():
     variables = [of_label("I", "jobset.sigs.k8s.io/job-index"), {"name": "LEAD", "value": "old-w-0-0.old"}]
     variables += [{"name": "PEER", "value": "old-w-1-0.old"}, {"name": "MASTER_PORT", "value": "1"}]
     job, notes = imported(jobset(replicated("w", trainer("torchrun", "t.py", env=variables), replicas=2, pods=1)))
-    assert env(job) == {"JOB_COMPLETION_INDEX": "0", "I": "$(ROTA_NODE_RANK)", "LEAD": "$(MASTER_ADDR)", "PEER": "old-w-1-0.old"}
+    assert env(job) == {
+        "JOB_COMPLETION_INDEX": "0",
+        "I": "$(ROTA_NODE_RANK)",
+        "LEAD": "$(MASTER_ADDR)",
+        "PEER": "old-w-1-0.old",
+    }
     assert "names the host old-w-1-0" in notes
     assert "each pod trained alone" in notes
 

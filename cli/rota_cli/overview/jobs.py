@@ -75,24 +75,29 @@ def short_type(gpu_type: str) -> str:
 
 class JobTable:
     def __init__(self, namespaces: bool = False, wide: bool = False) -> None:
-        self._columns: slice = slice(0 if namespaces else 1, None if wide else len(_HEADERS))
+        self._columns = slice(0 if namespaces else 1, None if wide else len(_HEADERS))
         self._headers = (*_HEADERS, *_WIDE_HEADERS)[self._columns]
         self._widest: list[str] = list(self._headers)
 
     def of(self, jobs: Iterable[Job]) -> str:
         now = datetime.now(UTC)
-        rows = [self.cells(job, now) for job in jobs]
-        self._widest = [max(column, key=len) for column in zip(self._headers, *rows, strict=True)]
+        rows = [self._cells(job, now) for job in jobs]
+        self._widen(rows)
         return table(self._headers, rows)
 
     def line(self, job: Job) -> str:
-        """One more row, in line with the table that was made last."""
-        return table(self._headers, [self._widest, self.cells(job, datetime.now(UTC))]).splitlines()[-1]
+        """One more row, with columns as wide as any before it."""
+        row = self._cells(job, datetime.now(UTC))
+        self._widen([row])
+        return table(self._headers, [self._widest, row]).splitlines()[-1]
 
-    def cells(self, job: Job, now: datetime) -> tuple[str, ...]:
+    def _widen(self, rows: list[tuple[str, ...]]) -> None:
+        self._widest = [max(column, key=len) for column in zip(self._widest, *rows, strict=True)]
+
+    def _cells(self, job: Job, now: datetime) -> tuple[str, ...]:
         status, held = job.status or _Status("Waiting", "NotSeenYet"), job.assignment
         moving = status.progress if status.phase == "Running" else None
-        return (
+        cells: tuple[str, ...] = (
             job.metadata.namespace,
             job.metadata.name,
             status.phase,
@@ -105,7 +110,8 @@ class JobTable:
             duration((now - job.metadata.creation_timestamp).total_seconds()),
             status.queue,
             status.message,
-        )[self._columns]
+        )
+        return cells[self._columns]
 
 
 def _progress(status: _Status) -> str:
