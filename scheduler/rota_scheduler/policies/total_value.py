@@ -1,33 +1,49 @@
-"""The fractions of time with the largest total value, for the policies that maximise a sum."""
+"""The fractions of time with the largest total value, for the policies that maximise a sum.
+
+It is the solver's own relaxation. A job with a floor gets columns that mix a slower and a faster point to just meet it.
+"""
 
 import numpy as np
-from scipy import sparse
 
-from rota_scheduler.arrays import Floats
-from rota_scheduler.policies.linear import maximise
+from rota_scheduler.arrays import Floats, ranges, run_starts, sum_by
 from rota_scheduler.policies.time_shares import Allocation, Space
+from rota_scheduler.solver.knapsack import Knapsack
+from rota_scheduler.solver.relaxation import relax
 
 LEAST_PRICE = 0.01
 """Of a pool with GPUs to spare, beside the dearest."""
+MISSED_FLOOR = 1e4
+"""What it costs to give a job with a floor nothing, in units of the largest value."""
 
 
 def best_total(space: Space, values: Floats, floors: Floats) -> Allocation:
     """Maximise the sum of value x time, with each job's speed at least its floor. The floors must be within reach."""
-    points = np.flatnonzero((space.row >= 0) & ((values[space.row] > 0) | (floors[space.job] > 0)))
-    pools, count = len(space.capacity), len(floors)
-    if not len(points):
-        return Allocation(space.fixed.astype(np.float64), np.ones(pools))
-    job, column = space.job[points], np.arange(len(points))
-    bound = np.flatnonzero(floors[job] > 0)
-    due, slot = np.unique(job[bound], return_inverse=True)
-    entries = np.concatenate([space.gpus[points], np.ones(len(points)), (space.rate[points] / space.best[job])[bound]])
-    rows = np.concatenate([space.pool[points], pools + job, pools + count + slot])
-    matrix = sparse.csr_matrix(
-        (entries, (rows, np.concatenate([column, column, bound]))), shape=(pools + count + len(due), len(points))
+    if not space.best.any():
+        return Allocation(space.fixed.astype(np.float64), np.ones(len(space.capacity)))
+    worth = np.append(values, 0.0)[space.row]
+    worth /= np.abs(worth).max() or 1.0
+    floor, first = floors[space.job] * (1 - 1e-7), run_starts(space.job)
+    enough = space.rate >= floor
+    whole = np.flatnonzero((space.row < 0) | enough & ((worth > 0) | (floor > 0)))
+    too_slow = sum_by(space.job, ~enough, len(floors)).astype(np.int64)[space.job] * enough
+    slow, fast = ranges(first[space.job], too_slow), np.repeat(np.arange(len(floor)), too_slow)
+    part = np.append(np.ones(len(whole)), (floor[fast] - space.rate[slow]) / (space.rate[fast] - space.rate[slow]))
+    slow, fast = np.append(whole, slow), np.append(whole, fast)
+    order = np.argsort(space.job[fast], kind="stable")
+    slow, fast, part = slow[order], fast[order], part[order]
+
+    gpus = np.eye(len(space.capacity))[space.pool] * space.gpus[:, None]
+    value = (1 - part) * worth[slow] + part * worth[fast] + 2 * (floor[fast] > 0)  # The solver wants values above 0.
+    solved = relax(
+        Knapsack(
+            group=space.job[fast],
+            value=np.where(enough[fast], value, -MISSED_FLOOR),
+            kind=np.arange(len(fast)),
+            count=np.ones(len(floors), dtype=np.int64),
+            use=(1 - part)[:, None] * gpus[slow] + part[:, None] * gpus[fast],
+            capacity=space.capacity,
+        )
     )
-    lower = np.append(np.full(pools + count, -np.inf), floors[due] / space.best[due] * (1 - 1e-6))
-    upper = np.concatenate([space.capacity, np.ones(count), np.full(len(due), np.inf)])
-    objective = values[space.row[points]]
-    time, duals = maximise(objective / (np.abs(objective).max() or 1.0), matrix, lower, upper)
-    prices = np.maximum(duals[:pools], 0.0)
-    return Allocation(space.time(points, time), np.maximum(prices / (prices.max() or 1.0), LEAST_PRICE))
+    x = solved.x.clip(0, 1)
+    time = space.time(np.append(slow, fast), np.append(x * (1 - part), x * part))
+    return Allocation(time, np.maximum(solved.prices / (solved.prices.max() or 1.0), LEAST_PRICE))
