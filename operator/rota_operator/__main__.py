@@ -7,7 +7,8 @@ import asyncio
 import gc
 import logging
 import os
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import kopf
@@ -22,6 +23,7 @@ from rota_operator.control import Control
 from rota_operator.health import Health
 from rota_operator.kube import paths
 from rota_operator.kube.client import WATCH_SECONDS, Kube
+from rota_operator.kube.election import Election, Fenced
 from rota_operator.kube.mirror import Mirror
 from rota_operator.progress.report import ReportReader
 from rota_operator.settings import Settings
@@ -60,19 +62,36 @@ async def _operate(view: View, settings: Settings) -> None:
         await config.load_kube_config()
     else:
         config.load_incluster_config()
-    health, audited = Health(view, settings), {paths.custom(kind) for kind in WATCHED_BY_KOPF}
     async with (
         client.ApiClient() as api_client,
         Kube(api_client) as kube,
         ExtenderClient(settings.extender_url, api_client, settings.system_namespace) as planner,
         ReportReader() as read,
-        health.served(),
-        asyncio.TaskGroup() as tasks,
     ):
-        tasks.create_task(Control(kube, view, planner, read, settings, wall_clock).run(health))
+        election = Election(kube, settings.system_namespace, settings.pod_name)
+        health = Health(view, settings, lease_trouble=lambda: election.trouble)
+        async with health.served():
+            while True:
+                async with _following(kube, view):
+                    await election.win()
+                # Fresh lists, since a watch may not yet show the last leader's writes. What is known is not read again.
+                async with _following(kube, view):
+                    control = Control(Fenced(kube, election), view, planner, read, settings, wall_clock)
+                    await election.lead(control.run(health))
+                view.job_store.clear()  # What was decided but not stored ends with the term.
+
+
+@asynccontextmanager
+async def _following(kube: Kube, view: View) -> AsyncIterator[None]:
+    audited = {paths.custom(kind) for kind in WATCHED_BY_KOPF}
+    async with asyncio.TaskGroup() as tasks:
+        mirrors = []
         for path, store in view.stores.items():
-            mirror = Mirror(kube, path, store)
-            tasks.create_task(mirror.audit() if path in audited else mirror.follow())
+            store.fresh, mirror = False, Mirror(kube, path, store)
+            mirrors.append(tasks.create_task(mirror.audit() if path in audited else mirror.follow()))
+        yield
+        for task in mirrors:
+            task.cancel()
 
 
 async def _serve(settings: Settings) -> None:
@@ -84,6 +103,7 @@ async def _serve(settings: Settings) -> None:
     @kopf.on.cleanup(registry=registry)
     async def stop_writing(**_: Any) -> None:
         operating.cancel()
+        await asyncio.wait([operating])
 
     await kopf.operator(registry=registry, settings=_kopf_settings(), standalone=True, clusterwide=True, stop_flag=stop)
     with suppress(asyncio.CancelledError):

@@ -40,6 +40,7 @@ class Control:
 
     async def run(self, health: Health) -> None:
         metrics.set_leader(True)
+        self._view.recheck = self._view.replan = True
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._cycle(health))
@@ -48,6 +49,7 @@ class Control:
         finally:
             self.cycle.writer.cancel()
             metrics.set_leader(False)
+            health.planned()
 
     async def _cycle(self, health: Health) -> None:
         view = self._view

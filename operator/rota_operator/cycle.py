@@ -9,6 +9,7 @@ from datetime import datetime
 from typing import Protocol
 
 from rota_operator import metrics
+from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.clock import LONG_AGO, NEVER, Clock, after
 from rota_operator.jobs import lifecycle
 from rota_operator.kube.client import Api
@@ -24,7 +25,7 @@ from rota_operator.progress.profiles import Profiles
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job, Why
-from rota_operator.writes.difference import Difference
+from rota_operator.writes.difference import Difference, intent
 from rota_operator.writes.writer import Writer
 from rota_scheduler.decision import Plan
 from rota_scheduler.snapshot import Snapshot
@@ -118,7 +119,7 @@ class Cycle:
             if everything or job.changed or job.wake_at <= now:
                 self._advance(job, now)
         ledger = Ledger(view, self._settings, now)
-        if yielded := ledger.yield_lost_room(now):
+        if not self._settings.observe_only and (yielded := ledger.yield_lost_room(now)):
             for job in yielded:
                 self._advance(job, now)
             ledger, view.replan = Ledger(view, self._settings, now), True
@@ -130,11 +131,13 @@ class Cycle:
         return ledger
 
     def _advance(self, job: Job, now: datetime) -> None:
-        before = job.standing
+        before, status = job.standing, job.status
         try:
             lifecycle.advance(job, self._view, self._queues, self._settings, now)
         except Exception:
             self._set_aside(job)
+        if self._settings.observe_only and _would_stop(job, status):
+            job.status = status  # A status is an order: once observing is over, the pods would follow it.
         self._view.replan |= job.standing != before
 
     def _write(self, job: Job, difference: Difference) -> None:
@@ -166,3 +169,7 @@ class Cycle:
             except Exception:
                 log.exception("A plan can't be recorded for a job", extra={"job": job.key})
         return True
+
+
+def _would_stop(job: Job, before: TrainingJobStatus) -> bool:
+    return intent(job.status) != intent(before) and not all(pod.ended for pod in job.pods.values())

@@ -15,8 +15,14 @@ LONGEST_CYCLE_SECONDS = 600.0
 
 
 class Health:
-    def __init__(self, view: View, settings: Settings, clock: Callable[[], float] = time.monotonic) -> None:
-        self._view, self._settings, self._clock = view, settings, clock
+    def __init__(
+        self,
+        view: View,
+        settings: Settings,
+        clock: Callable[[], float] = time.monotonic,
+        lease_trouble: Callable[[], str | None] = lambda: None,
+    ) -> None:
+        self._view, self._settings, self._clock, self._lease_trouble = view, settings, clock, lease_trouble
         self._fresh_at = clock()
         self._cycle_began_at: float | None = None
         self._unplanned_since: float | None = None
@@ -31,6 +37,7 @@ class Health:
             self._cycle_began_at = None
 
     def planned(self) -> None:
+        """Also called when this replica stops leading: a standby owes no plan."""
         self._unplanned_since = None
 
     def fatal(self) -> str | None:
@@ -44,7 +51,9 @@ class Health:
     def unready(self) -> str | None:
         if stale := [path for path, store in self._view.stores.items() if not store.fresh]:
             return f"no fresh view of {', '.join(stale)}"
-        return "no recent plan" if self._longer(self._unplanned_since, 60 + self._settings.resync_seconds) else None
+        if self._longer(self._unplanned_since, 60 + self._settings.resync_seconds):
+            return "no recent plan"
+        return self._lease_trouble()
 
     def _longer(self, began_at: float | None, seconds: float) -> bool:
         return began_at is not None and self._clock() - began_at > seconds

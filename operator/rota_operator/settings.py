@@ -1,5 +1,6 @@
 """What the chart tells the operator, through `ROTA_*` variables."""
 
+import uuid
 from typing import Annotated, Literal
 
 import msgspec
@@ -18,6 +19,8 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="ROTA_", frozen=True)
 
     system_namespace: str = "rota-system"
+    pod_name: str = Field(default_factory=lambda: f"rota-operator-{uuid.uuid4()}")
+    """This replica's name in the Lease."""
     host: str = "127.0.0.1"
     metrics_port: int = Field(default=9090, ge=1, le=65535)
     extender_url: str = "https://rota-extender.rota-system.svc:8443"

@@ -71,6 +71,12 @@ class Store(Generic[T]):
         finally:
             self._newer_than_list = None
 
+    def clear(self) -> None:
+        """The next list reads every object anew."""
+        self.fresh = False
+        for uid in list(self._versions):
+            self._forget(uid)
+
     def mark_fresh(self) -> None:
         if not self.fresh:
             self.fresh = True
