@@ -151,4 +151,5 @@ def _node(
         taints=node.taints,
         domain=next((node.labels[key] for key in settings.topology_labels if key in node.labels), ""),
         cordoned=node.cordoned or not node.ready,
+        leaving=node.leaving,
     )

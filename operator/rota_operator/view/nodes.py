@@ -7,6 +7,21 @@ from rota_operator.view.requests import Amounts, amounts
 from rota_scheduler.snapshot import Taint
 from rota_scheduler.terms import MAX_GPUS
 
+TERMINATION_TAINTS = (
+    "cloud.google.com/impending-node-termination",
+    "aws-node-termination-handler/",
+    "karpenter.sh/disrupt",
+    "ToBeDeletedByClusterAutoscaler",
+)
+"""How their keys begin."""
+SPOT_LABELS = {
+    "cloud.google.com/gke-spot": "true",
+    "cloud.google.com/gke-preemptible": "true",
+    "eks.amazonaws.com/capacityType": "SPOT",
+    "karpenter.sh/capacity-type": "spot",
+    "kubernetes.azure.com/scalesetpriority": "spot",
+}
+
 
 class Node(Struct, frozen=True, gc=False):
     name: str
@@ -16,6 +31,15 @@ class Node(Struct, frozen=True, gc=False):
     taints: tuple[Taint, ...]
     ready: bool
     cordoned: bool
+
+    @property
+    def leaving(self) -> bool:
+        """A cloud or an autoscaler has given notice that it takes the node away."""
+        return any(taint.key.startswith(TERMINATION_TAINTS) for taint in self.taints)
+
+    @property
+    def spot(self) -> bool:
+        return not self.labels.items().isdisjoint(SPOT_LABELS.items())
 
 
 def read_node(raw: Json, gpu_resource: str) -> Node:
