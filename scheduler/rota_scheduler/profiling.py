@@ -27,6 +27,8 @@ PAYBACK = 20.0
 """The work that is left must last this many times as long as a restart and a few steps."""
 FEW_STEPS = 5
 MAX_TYPES = 4
+CHURN_SECONDS = 3600.0
+"""Where nodes stay idle for less than this, Opportunistic jobs pass through many sizes with no trials to pay for."""
 MAX_ADVISED = 32
 """Jobs for which one plan seeks a trial: running ones first, and of those the least measured."""
 MARGIN = 1.02
@@ -35,8 +37,8 @@ MARGIN = 1.02
 class Advisor:
     """Raises `values` in place."""
 
-    def __init__(self, menu: Menu, values: Floats) -> None:
-        self._menu, self._values = menu, values
+    def __init__(self, menu: Menu, values: Floats, spell_seconds: float) -> None:
+        self._menu, self._values, self._churns = menu, values, spell_seconds < CHURN_SECONDS
         self._rows: dict[int, set[int]] = {}
         self.replan_seconds: list[float] = []
         profiles = defaultdict(list)
@@ -61,7 +63,7 @@ class Advisor:
         menu = self._menu
         if on_trial := [at for at in alike if self._on_trial(at)]:
             at = on_trial[0]
-            self._favour(at, menu.current_row[at], menu.rows_of(at))
+            self._favour(at, menu.current_row[at])
             self.replan_seconds.append(TRIAL_SECONDS - menu.jobs[at].running_seconds)
         elif ready := [at for at in alike if self._is_ready(at)]:
             self._ready[min(ready, key=lambda at: not menu.jobs[at].current)] = alike
@@ -107,13 +109,16 @@ class Advisor:
         for row in self._untried(menu.jobs[at], rows[np.argsort(-table.rate[rows], kind="stable")]):
             if self._pays(row, self._ready[at]) and (spots := layout.find(row)):
                 self._standing.room.take(menu.needs.all[menu.need[row]], spots)
-                # A waiting job must not pass others on the worth of GPUs that it would not get.
-                self._favour(at, row, every[standing.assigned[at] | (table.gpus[every] <= table.gpus[row])])
+                self._favour(at, row)
                 if not menu.jobs[at].measured:
                     self._rows[at] = set(every.tolist())
                 return
 
-    def _favour(self, at: int, row: int, over: Ints) -> None:
+    def _favour(self, at: int, row: int) -> None:
+        """A job's first trial gives way to any larger size, and a waiting job passes nobody on the worth of one."""
+        job, gpus, over = self._menu.jobs[at], self._menu.rows.gpus, self._menu.rows_of(at)
+        if not job.measured or not job.current:
+            over = over[gpus[over] <= gpus[row]]
         self._values[row] = MARGIN * self._values[over].max()
         self._rows[at] = {int(row)}
 
@@ -128,7 +133,8 @@ class Advisor:
             yield from rows.tolist()
             return
         home = max(known, key=lambda each: (len(known[each]), max(known[each]), -each))
-        if (here := np.flatnonzero(pool == home)).size:
+        here = np.flatnonzero(pool == home)
+        if len(here) and not (self._churns and job.job_class is JobClass.OPPORTUNISTIC):
             middle = np.abs(size[here] - (size[here].min() + max(known[home])) / 2).argmin()
             for place, doublings in ((size[here].argmax(), 1), (middle, 1.5), (size[here].argmin(), 1)):
                 if np.abs(known[home] - size[here[place]]).min() >= doublings:

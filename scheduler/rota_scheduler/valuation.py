@@ -53,10 +53,10 @@ class Appraisal:
         held = self.by_leaf(menu.current_row)
         if not jointly:
             self._value_each_queue(override, held)
+        spell = opportunistic.idle_spell_seconds(snapshot)
         if len(self.fillers):
-            spell = opportunistic.idle_spell_seconds(snapshot)
             self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
-        self.advisor = Advisor(menu, self.values)
+        self.advisor = Advisor(menu, self.values, spell)
         self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - held, 0))
         self.replan_seconds += self.advisor.replan_seconds
         menu.occupancy.credit_hosts(self.values, menu.first_row, menu.current_row)

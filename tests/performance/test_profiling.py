@@ -61,6 +61,13 @@ def test_largest_size_first_then_smaller_then_other_types_and_it_ends_on_the_bes
     assert work(plans[-3]) == work(plans[-1])
 
 
+def test_where_nodes_come_and_go_an_opportunistic_job_tries_only_other_types():
+    plans = history(
+        snapshot(CLUSTER, [unknown(job_class=JobClass.OPPORTUNISTIC)], reclaim_seconds=(600,) * 9), rounds=4
+    )
+    assert trials(plans) == [("a", "A100", 16), ("a", "V100", 1)]
+
+
 def test_without_the_advisor_the_job_never_finds_the_faster_type():
     plans = history(snapshot(CLUSTER, [unknown(reports_progress=False)]))
     assert not trials(plans) and plans[-1].assignments["a"].gpu_type == "A100"
