@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo demo-training test lint
+.PHONY: install demo demo-training test e2e lint
 
 install: .venv/.installed
 
@@ -13,6 +13,10 @@ demo-training: install
 
 test: install
 	$(BIN)/python -m pytest
+
+# The image and the chart on real kubelets: see docs/install.md.
+e2e: install
+	$(BIN)/python -m pytest e2e/kubelets --exitfirst --verbose $(E2E_OPTIONS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,201 @@
+"""One torchrun job's life through a resize, an upgrade and an uninstall. The tests run in order, as its chapters.
+
+The GPUs are a made-up resource, one on each of two nodes, so that real GPUs and their users are left alone.
+"""
+
+import json
+from contextlib import ExitStack
+from itertools import groupby
+
+import pytest
+
+from e2e.cluster import wait_for
+from rota_cli.sandbox.bundled import CHART
+
+SYSTEM, TEAM = "rota-e2e-system", "rota-e2e"
+GPU = "e2e.rota.dev/gpu"
+PATIENCE_SECONDS = 600
+RESTRICTED = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+RESTRICTED |= {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+pytestmark = pytest.mark.timeout(3600)
+
+
+class Site:
+    def __init__(self, cluster):
+        self.cluster = cluster
+
+    def deploy(self, **changes):
+        repository, _, tag = self.cluster.image.rpartition(":")
+        names = {"image.repository": repository, "image.tag": tag, "gpuResource": GPU, **self.cluster.values, **changes}
+        values = [f"--set-string={key}={value}" for key, value in names.items()]
+        waiting = ("--wait", f"--timeout={PATIENCE_SECONDS}s")
+        self.cluster.helm(
+            "upgrade", "--install", "rota", CHART, "-n", SYSTEM, "--set=config.restartSeconds=5", *values, *waiting
+        )
+
+    def pod_spec(self, *command):
+        container = {
+            "name": "main",
+            "image": self.cluster.trainer_image,
+            "command": command,
+            "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}],
+            "volumeMounts": [{"name": "checkpoints", "mountPath": "/checkpoints"}],
+            "securityContext": RESTRICTED,
+        }
+        volume = {"name": "checkpoints", "persistentVolumeClaim": {"claimName": "checkpoints"}}
+        return {"containers": [container], "volumes": [volume], "securityContext": {"fsGroup": 65532}}
+
+    def submit(self, name, command, **spec):
+        spec["template"] = {"spec": self.pod_spec(*command)}
+        self.cluster.create(manifest("rota.dev/v1alpha1", "TrainingJob", name, spec))
+
+    def inside(self, *command):
+        """Run a command in an ordinary pod of the team's, which has the checkpoint volume."""
+        return self.cluster.kubectl("exec", "-n", TEAM, "observer", "--", *command)
+
+    def journal(self):
+        whole_lines = self.inside("sh", "-c", "cat /checkpoints/journal || true").split("\n")[:-1]
+        return [json.loads(line) for line in whole_lines]
+
+    def pods(self, namespace, selector):
+        return {
+            pod["metadata"]["uid"]: pod for pod in self.cluster.get("pods", "-n", namespace, "-l", selector)["items"]
+        }
+
+    def workers(self):
+        return set(self.pods(TEAM, "rota.dev/job=train"))
+
+    def status(self, job):
+        return self.cluster.get("trainingjob", "-n", TEAM, job)["status"]
+
+    def wait_for(self, condition):
+        def describe():
+            listing = self.cluster.kubectl("get", "pods,trainingjobs", "--all-namespaces", "--output=wide")
+            return listing + self.cluster.kubectl("events", "-n", TEAM)
+
+        return wait_for(condition, PATIENCE_SECONDS, describe)
+
+    def wait_for_steps(self, nodes):
+        """Ten more steps, on that many nodes."""
+        before = len(self.journal())
+        self.wait_for(lambda: sum(len(set(entry["nodes"])) == nodes for entry in self.journal()[before:]) >= 10)
+
+
+def manifest(api_version, kind, name, spec):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name, "namespace": TEAM}, "spec": spec}
+
+
+def give_gpus(cluster, undo):
+    nodes = [node for node in cluster.get("nodes")["items"] if not node["spec"].get("taints")][:2]
+    assert len(nodes) == 2, "the cluster needs two nodes without taints"
+    for name in (node["metadata"]["name"] for node in nodes):
+        patch = ("patch", "node", name, "--subresource=status", "--type=merge", "--patch")
+        undo.callback(
+            cluster.kubectl, *patch, json.dumps({"status": {"capacity": {GPU: None}, "allocatable": {GPU: None}}})
+        )
+        cluster.kubectl(*patch, json.dumps({"status": {"capacity": {GPU: "1"}, "allocatable": {GPU: "1"}}}))
+
+
+def give_volume(cluster):
+    claim = {"accessModes": ["ReadWriteMany"], "storageClassName": cluster.storage_class}
+    if cluster.shared_folder:
+        claim["storageClassName"] = ""
+        volume = {**claim, "capacity": {"storage": "1Gi"}, "hostPath": {"path": cluster.shared_folder}}
+        cluster.create(manifest("v1", "PersistentVolume", "checkpoints", volume))
+    claim["resources"] = {"requests": {"storage": "1Gi"}}
+    cluster.create(manifest("v1", "PersistentVolumeClaim", "checkpoints", claim))
+
+
+@pytest.fixture(scope="module")
+def site(cluster):
+    assert ".rota.dev" not in cluster.kubectl("get", "crds", "--output=name"), "this cluster has rota already"
+    site = Site(cluster)
+    with ExitStack() as undo:
+        for namespace in (SYSTEM, TEAM):
+            cluster.kubectl("create", "namespace", namespace)
+            undo.callback(cluster.kubectl, "delete", "namespace", namespace, "--ignore-not-found", "--wait=false")
+            cluster.kubectl("label", "namespace", namespace, "pod-security.kubernetes.io/enforce=restricted")
+        give_gpus(cluster, undo)
+        give_volume(cluster)
+        undo.callback(cluster.kubectl, "delete", "--ignore-not-found", "--filename", CHART.parents[1] / "crds")
+        undo.callback(cluster.helm, "uninstall", "rota", "-n", SYSTEM, "--ignore-not-found")
+        site.deploy()
+        observer = site.pod_spec("sleep", "infinity") | {"terminationGracePeriodSeconds": 0}
+        cluster.create(manifest("v1", "Pod", "observer", observer))
+        cluster.kubectl("wait", "-n", TEAM, "pod/observer", "--for=condition=Ready", f"--timeout={PATIENCE_SECONDS}s")
+        yield site
+
+
+def test_a_job_trains_on_two_nodes(site):
+    site.submit("train", ["torchrun", "/train.py"], gpus={"min": 1, "max": 2}, resumable=True, steps=1_000_000)
+    site.wait_for_steps(nodes=2)
+
+
+def test_another_pod_gets_neither_plans_nor_filter_calls(site):
+    ask = """
+import http.client, ssl, sys
+for connection, path in (
+    (http.client.HTTPSConnection(sys.argv[1], 8443, timeout=5, context=ssl._create_unverified_context()), "/v1/plan"),
+    (http.client.HTTPConnection(sys.argv[1], 8080, timeout=5), "/filter"),
+    (http.client.HTTPConnection(sys.argv[1], 9091, timeout=5), "/filter"),
+):
+    try:
+        connection.request("POST", path)
+        print(connection.getresponse().status)
+    except OSError:
+        print("closed")
+"""
+    scheduler, _ = site.pods(SYSTEM, "app.kubernetes.io/component=scheduler").values()
+    plan, hooks, metrics = site.inside("python", "-c", ask, scheduler["status"]["podIP"]).split()
+    assert plan in ("401", "closed")  # Closed where the network enforces NetworkPolicies.
+    assert (hooks, metrics) == ("closed", "404")
+
+
+def test_it_shrinks_for_a_short_job_and_grows_back(site):
+    wait = "until [ -e /checkpoints/release ]; do sleep 0.2; done"
+    site.submit("short", ["sh", "-c", wait], gpus={"min": 1, "max": 1}, steps=10)
+    site.wait_for_steps(nodes=1)
+    site.wait_for(lambda: site.status("short")["phase"] == "Running")
+    site.inside("touch", "/checkpoints/release")
+    site.wait_for_steps(nodes=2)
+    assert site.status("short")["phase"] == "Succeeded"
+
+
+def test_it_trains_through_an_upgrade(site):
+    workers, old = site.workers(), set(site.pods(SYSTEM, "app.kubernetes.io/name=rota"))
+    site.deploy(**{"podAnnotations.upgraded": "yes"})
+    site.wait_for(lambda: old.isdisjoint(site.pods(SYSTEM, "app.kubernetes.io/name=rota")))
+    site.submit("after-upgrade", ["true"], workers=1)
+    site.wait_for(lambda: site.status("after-upgrade")["phase"] == "Succeeded")
+    site.wait_for_steps(nodes=2)
+    assert site.workers() == workers
+
+
+def test_it_trains_through_an_uninstall_and_is_taken_up_again(site):
+    workers = site.workers()
+    site.cluster.helm("uninstall", "rota", "-n", SYSTEM, "--wait")
+    site.wait_for(lambda: not site.pods(SYSTEM, "app.kubernetes.io/name=rota"))
+    site.wait_for_steps(nodes=2)
+    site.deploy()
+    site.submit("after-reinstall", ["true"], workers=1)
+    site.wait_for(lambda: site.status("after-reinstall")["phase"] == "Succeeded")
+    assert site.workers() == workers
+
+
+def test_it_succeeds_with_no_step_lost_or_repeated(site):
+    site.inside("touch", "/checkpoints/finish")
+    site.wait_for(lambda: site.status("train")["phase"] == "Succeeded")
+    journal = site.journal()
+    assert [entry["step"] for entry in journal] == list(range(1, len(journal) + 1))
+    assert [size for size, _ in groupby(len(entry["nodes"]) for entry in journal)] == [2, 1, 2]
+    assert journal[-1]["loss"] < journal[0]["loss"] / 100
+    assert site.status("train").get("retries", 0) == 0
+
+
+def test_a_namespace_with_jobs_can_be_deleted_once_rota_is_gone(site):
+    site.submit("left-running", ["sh", "-c", "trap exit TERM; sleep infinity & wait"], gpus={"min": 1, "max": 1})
+    site.wait_for(lambda: site.status("left-running")["phase"] == "Running")
+    site.cluster.helm("uninstall", "rota", "-n", SYSTEM, "--wait")
+    site.cluster.kubectl("delete", "namespace", TEAM, f"--timeout={PATIENCE_SECONDS}s")
+    assert not site.cluster.get("trainingjobs", "--all-namespaces")["items"]
