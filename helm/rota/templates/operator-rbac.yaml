@@ -24,13 +24,13 @@ rules:
   # For blockOwnerDeletion on a job's pods. rota sets no finalizers.
   - {apiGroups: [rota.dev], resources: [trainingjobs/finalizers], verbs: [update]}
   - {apiGroups: [rota.dev], resources: [throughputprofiles], verbs: [create, update, patch]}
-  - {apiGroups: [""], resources: [nodes, namespaces, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [nodes, persistentvolumes, persistentvolumeclaims], verbs: [list, watch]}
   # So that nothing is stopped for a gang that its namespace's quota would refuse.
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
-  - {apiGroups: [""], resources: [services], verbs: [get, create, delete]}
-  - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [services], verbs: [create]}
+  - {apiGroups: ["", events.k8s.io], resources: [events], verbs: [create]}
   # kopf follows changes to the definitions of the resources it watches.
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [list, watch]}
   # For jobs that share a GPU.
