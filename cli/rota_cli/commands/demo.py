@@ -2,6 +2,8 @@
 
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -15,9 +17,23 @@ from rota_cli.errors import UserError
 _VALUES = ("config.restartSeconds=2", "config.statusSeconds=1")
 
 
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """It stays only after an error that may point to the logs in it."""
+    folder, keep = Path(tempfile.mkdtemp(prefix="rota-demo-")), False
+    try:
+        yield folder
+    except UserError:
+        keep = any(folder.iterdir())
+        raise
+    finally:
+        if not keep:
+            shutil.rmtree(folder)
+
+
 def demo(
     training: Annotated[bool, typer.Option("--training", help="Really train a small transformer instead.")] = False,
-    pause: Annotated[float, typer.Option(min=0, max=60, help="Seconds to rest on each scene.")] = 6,
+    pause: Annotated[float, typer.Option(min=0, max=30, help="Seconds to rest on each scene.")] = 6,
     svg: Annotated[Path | None, typer.Option(dir_okay=False, help="Save the last screen as a picture.")] = None,
 ) -> None:
     """Watch rota place and resize jobs on a local sandbox, for about a minute."""
@@ -25,8 +41,7 @@ def demo(
         raise UserError("the training demo needs torch and rota-runtime", "Run `make demo-training` in a checkout")
     if svg and not svg.parent.is_dir():
         raise UserError(f"there is no folder {svg.parent}", "Give --svg a path in one that exists")
-    directory = Path(tempfile.mkdtemp(prefix="rota-demo-"))
-    with opened(directory, tied=True) as sandbox:
+    with _scratch_folder() as directory, opened(directory, tied=True) as sandbox:
         from rota_cli.demo import scheduling
         from rota_cli.demo import training as real
         from rota_cli.demo.stage import Stage
@@ -40,7 +55,6 @@ def demo(
                 story.tell(stage)
         finally:
             sandbox.down()
-    shutil.rmtree(directory)  # After a failure it stays, for its logs.
     if svg:
         stage.save_picture(svg)
     print("\nThe sandbox is gone. To try jobs of your own: rota sandbox up")

@@ -5,14 +5,14 @@ from rota_cli.sandbox.bundled import EXAMPLES
 
 NODES = "H100=2x4,A100=1x4,V100=1x4"
 PREFACE = (
-    "Kubernetes and rota are real here. The nodes are virtual, and their pods are played, not run.\n"
-    "Speeds on one H100 were measured; those of other GPU types and counts are assumed."
+    "Kubernetes and rota are real. The nodes are virtual, and their pods run nothing.\n"
+    "Speeds on one H100 were measured; those of other types and counts are assumed."
 )
 _JOBS = EXAMPLES / "demo"
 
 
 def tell(stage: Stage) -> None:
-    stage.announce("Three jobs arrive. None names a GPU type, and two leave the count open.")
+    stage.announce("Three jobs arrive. None names a GPU type; two leave the count open.")
     first = ("resnet", "vit", "gpt2")
     for job in first:
         stage.submit(_JOBS / f"{job}.yaml")

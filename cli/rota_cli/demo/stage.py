@@ -67,7 +67,7 @@ class Stage:
             self._console.print(Group("", self.view, self.footer(), ""))
 
     def save_picture(self, file: Path) -> None:
-        console = Console(record=True, width=100, file=io.StringIO(), force_terminal=True, color_system="truecolor")
+        console = Console(record=True, width=82, file=io.StringIO(), force_terminal=True, color_system="truecolor")
         console.print(self._screen())
         console.save_svg(str(file), title="rota demo")
 

@@ -17,13 +17,13 @@ from rota_cli.sandbox.processes import base_environment
 
 NODES = "A100=1x1"
 PREFACE = (
-    "Kubernetes, rota and the training are real here. The nodes are virtual, so each GPU is one process\n"
-    "on this machine's CPU, slowed down to leave time to watch."
+    "Kubernetes, rota and the training are real. The nodes are virtual: each GPU is\n"
+    "one process on this machine's CPU, slowed down to leave time to watch."
 )
 FOLDER = EXAMPLES / "training"
 _JOB = "sorter"
 _BARS = "▁▂▃▄▅▆▇█"
-_CURVE_WIDTH = 72
+_CURVE_WIDTH = 64
 _STEPS_A_SCENE = 10
 
 
@@ -53,7 +53,7 @@ def tell(stage: Stage) -> None:
         stage.until(f"steps on {processes} GPUs", lambda _: len(fresh()) >= _STEPS_A_SCENE)
         return fresh()[0].step
 
-    stage.announce("A transformer learns to sort digits. It can use 1 or 2 GPUs; the cluster has 1.")
+    stage.announce("A transformer learns to sort digits. It can use 2 GPUs; there is 1.")
     stage.submit(FOLDER / "job.yaml", _slow_down)
     train_on(1)
     stage.report("It trains on 1 GPU.")
@@ -66,7 +66,7 @@ def tell(stage: Stage) -> None:
     stage.submit(EXAMPLES / "demo" / "resnet.yaml", _leave_to_the_image)
     stage.report(f"It shrinks to 1 GPU and goes on with step {train_on(1)}.")
 
-    stage.announce("It is suspended, and one process trains as many steps again without a break.")
+    stage.announce("It is suspended. One process repeats its steps without a break.")
     stage.sandbox.api.patch("TrainingJob", _JOB, {"spec": {"suspend": True}}, "default")
     stage.until("the job to stop", lambda view: view.jobs[_JOB].phase == "Suspended")
     resized = read_steps(losses)

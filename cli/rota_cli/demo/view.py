@@ -64,7 +64,7 @@ class View:
         return Text("").join([*cells, Text(" . " * free, "on grey23")])
 
     def _job_table(self) -> Text:
-        table = Text(JobTable().of(self.rows), no_wrap=True)
+        table = Text(JobTable(last="LEFT").of(self.rows), no_wrap=True)
         for job in self.jobs:
             table.highlight_regex(rf"(?m)^{re.escape(job)} ", self._colour(job))
         return table

@@ -74,8 +74,8 @@ def short_type(gpu_type: str) -> str:
 
 
 class JobTable:
-    def __init__(self, namespaces: bool = False, wide: bool = False) -> None:
-        self._columns = slice(0 if namespaces else 1, None if wide else len(_HEADERS))
+    def __init__(self, namespaces: bool = False, wide: bool = False, last: str = _HEADERS[-1]) -> None:
+        self._columns = slice(0 if namespaces else 1, None if wide else _HEADERS.index(last) + 1)
         self._headers = (*_HEADERS, *_WIDE_HEADERS)[self._columns]
         self._widest: list[str] = list(self._headers)
 
