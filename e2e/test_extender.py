@@ -1,14 +1,18 @@
 """The extender between the real kube-scheduler, the operator and the API server."""
 
+import asyncio
 import json
 
 import pytest
 import urllib3
+from kubernetes.aio.config import new_client_from_config
 
 from e2e.builders import job, pod, scripted
 from rota_cli.sandbox.ports import free_ports
 from rota_cli.sandbox.processes import Component
+from rota_scheduler.extender.client import ExtenderClient, ExtenderError
 from rota_scheduler.extender.credentials import SECRET, SERVER_NAME, Credentials
+from rota_scheduler.snapshot import Node, Snapshot
 from tests.extender.calls import call, plain
 
 SYSTEM = "rota-system"
@@ -109,3 +113,15 @@ def test_emptying_the_secret_replaces_the_credentials_everywhere(cluster, replic
     for port in (cluster.sandbox.component("extender").ports["plan"], replica["PLAN"]):
         assert post(port, new, "/v1/plan", new.authorization) == 200
         assert post(port, new, "/v1/plan", old.authorization) == 401
+
+
+def test_the_operator_is_told_when_its_snapshot_is_too_large(cluster):
+    url = f"https://127.0.0.1:{cluster.sandbox.component('extender').ports['plan']}"
+
+    async def ask():
+        api = await new_client_from_config(str(cluster.sandbox.folder.kubeconfig))
+        async with api, ExtenderClient(url, api, SYSTEM) as client:
+            await client.plan(Snapshot((Node("n", domain="x" * 2**26),), ()))
+
+    with pytest.raises(ExtenderError, match=r"413.*64 MiB"):
+        asyncio.run(ask())

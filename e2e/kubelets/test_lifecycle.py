@@ -87,9 +87,11 @@ def manifest(api_version, kind, name, spec):
 
 
 def give_gpus(cluster, undo):
-    nodes = [node for node in cluster.get("nodes")["items"] if not node["spec"].get("taints")][:2]
-    assert len(nodes) == 2, "the cluster needs two nodes without taints"
-    for name in (node["metadata"]["name"] for node in nodes):
+    def two_nodes():
+        names = [node["metadata"]["name"] for node in cluster.get("nodes")["items"] if not node["spec"].get("taints")]
+        return names[0], names[1]
+
+    for name in wait_for(two_nodes, describe=lambda: "the cluster needs two nodes without taints"):
         patch = ("patch", "node", name, "--subresource=status", "--type=merge", "--patch")
         undo.callback(
             cluster.kubectl, *patch, json.dumps({"status": {"capacity": {GPU: None}, "allocatable": {GPU: None}}})

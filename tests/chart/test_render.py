@@ -8,6 +8,7 @@ import yaml
 
 from rota_cli.sandbox import programs
 from rota_cli.sandbox.bundled import CHART
+from rota_operator.settings import Settings as OperatorSettings
 from rota_scheduler.extender.settings import ExtenderSettings
 from rota_scheduler.snapshot import PolicyName
 
@@ -99,6 +100,13 @@ def test_the_processes_read_every_variable_that_the_chart_sets(default):
         assert set(environment(containers(default)[name])) <= {
             f"ROTA_{field.upper()}" for field in settings.model_fields
         }
+
+
+def test_the_charts_defaults_are_the_operators(default, monkeypatch):
+    plain = OperatorSettings()
+    for name, value in environment(containers(default)["operator"]).items():
+        monkeypatch.setenv(name, value or "from-the-pod")
+    assert OperatorSettings().for_planner() == plain.for_planner()
 
 
 def test_large_numbers_reach_the_operator_as_written():

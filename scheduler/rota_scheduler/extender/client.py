@@ -81,6 +81,7 @@ class ExtenderClient:
                 ssl=trust,
                 server_hostname=SERVER_NAME,
                 allow_redirects=False,
+                expect100=True,  # A refusal that cut the upload short would be lost with the connection.
             ) as response:
                 answer = await response.read()
         except _NETWORK_ERRORS as error:

@@ -46,7 +46,10 @@ class Listener(uvicorn.Server):
         config.load()
         config.ssl = tls
         super().__init__(config)
-        log.info("serving on %s://%s:%d", "https" if tls else "http", host, port)
+
+    async def main_loop(self) -> None:
+        log.info("serving on %s://%s:%d", "https" if self.config.ssl else "http", self.config.host, self.config.port)
+        await super().main_loop()
 
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         """Signals are for all listeners at once: see `serve`."""

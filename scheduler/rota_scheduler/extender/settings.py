@@ -19,4 +19,4 @@ class ExtenderSettings(BaseSettings):
     plain_pod_namespaces: frozenset[str] = frozenset()
     max_snapshot_mib: int = Field(default=64, ge=1)
     plan_timeout_seconds: float = Field(default=60.0, gt=0, le=LONGEST_PLAN_SECONDS)
-    log_level: str = "INFO"
+    log_level: str = Field(default="INFO", pattern="(?i)^(debug|info|warning|error)$")
