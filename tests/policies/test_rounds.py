@@ -85,7 +85,8 @@ def test_no_rounds_are_asked_for_once_every_job_has_its_best():
     given = snapshot(nodes(1), [job("a", (1, 4)), job("b", 2)], policy=FAIR)
     first = settled(given)
     assert gpus_of(first) == {"a": 4, "b": 2}
-    assert plan(fed_back(given, first)).replan_seconds is None
+    later = plan(fed_back(given, first, running_seconds=400, deficit_seconds=400))
+    assert (later.replan_seconds, later.deficits) == (None, {})
 
 
 def test_within_a_round_newcomers_take_idle_gpus_and_stop_nobody():

@@ -47,10 +47,13 @@ def realise(
     values = bids if age is None else _within_round(problem, bids, running)
     age = age or 0.0
     settled = (np.abs(allocation.time - table.current) < 1e-6).all()
+    deficits = {job.name: {OWED: due, ROUND_AGE: age} for job, due in zip(problem.jobs, owed.tolist(), strict=True)}
+    if settled and all(job.running_seconds >= round_seconds for job in problem.jobs):
+        deficits = {}  # Nobody takes turns, so there is nothing for the caller to keep writing down.
     return Valuation(
         values,
         shares_of(problem, allocation.time),
-        {job.name: {OWED: seconds, ROUND_AGE: age} for job, seconds in zip(problem.jobs, owed.tolist(), strict=True)},
+        deficits,
         None if settled else round_seconds - age,
         average_gpus(problem, allocation.time),
         bids,
