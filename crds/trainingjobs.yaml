@@ -686,6 +686,61 @@ spec:
                 items:
                   type: integer
                 type: array
+              live:
+                description: The memberships of an attempt that resizes live.
+                properties:
+                  generation:
+                    description: Of the spec that the attempt began with.
+                    type: integer
+                  ranks:
+                    description: The pod of each of `assignment.workers`.
+                    items:
+                      type: integer
+                    type: array
+                  nextRank:
+                    description: The next newcomer's.
+                    type: integer
+                  made:
+                    description: Pods below this number have been seen.
+                    type: integer
+                  number:
+                    description: The latest membership.
+                    type: integer
+                  listed:
+                    description: Its pods.
+                    items:
+                      type: integer
+                    type: array
+                  accumulation:
+                    description: Its micro-batches a step.
+                    type: integer
+                  confirmed:
+                    description: The latest membership that the workers reported in force.
+                    type: integer
+                  members:
+                    description: Its pods.
+                    items:
+                      type: integer
+                    type: array
+                  involved:
+                    description: Those, and every pod listed since. Any of them may be training, so none is deleted.
+                    items:
+                      type: integer
+                    type: array
+                  changedAt:
+                    description: When the assignment last changed, or a membership was confirmed.
+                    format: date-time
+                    type: string
+                  resizedAt:
+                    format: date-time
+                    type: string
+                    description: When the assignment last changed. `gpuSeconds` and `estimatedSteps` count up to then.
+                required:
+                - generation
+                - ranks
+                - nextRank
+                - changedAt
+                type: object
               startTime:
                 format: date-time
                 type: string

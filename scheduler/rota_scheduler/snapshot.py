@@ -272,7 +272,7 @@ class Job(Record, frozen=True):
     # Where it stands.
     current: Assignment | None = None
     starting: bool = False
-    """`current` is held for it, but it does not run there yet. It is left alone until it does."""
+    """`current` is held for it, but it does not run there yet. Unless Opportunistic, it is left alone."""
     hold: Assignment | None = None
     hold_seconds: Seconds = 0.0
     age_seconds: Seconds = 0.0

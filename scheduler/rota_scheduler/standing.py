@@ -47,7 +47,9 @@ class Standing:
         self.kept_gpus = np.bincount(self.job, self.gpus, len(jobs)).astype(np.int64)
         self.intact = (np.diff(self.first_worker) > 0) & (np.bincount(job[~stays], minlength=len(jobs)) == 0)
         """It can go on exactly as it is."""
-        self.pinned = self.intact & (~self.resumable | self.starting | self.rescued | settings.freeze)
+        self.pinned = self.intact & (
+            ~self.resumable | self.starting & ~self.opportunistic | self.rescued | settings.freeze
+        )
         """It will go on exactly as it is."""
 
         firm = self.intact[self.job] & (self.pinned | ~self.opportunistic)[self.job]

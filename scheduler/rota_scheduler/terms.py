@@ -40,6 +40,13 @@ class ExecutionPlan(Record, frozen=True, order=True):
     offload: bool = False
 
 
+def resizes_live(old: ExecutionPlan | None, new: ExecutionPlan | None) -> bool:
+    """Whether workers can go from one plan to the other without a restart: each must hold the whole model."""
+    old, new = old or ExecutionPlan(), new or ExecutionPlan()
+    whole = all(plan.tensor * plan.pipeline == 1 and not (plan.zero or plan.offload) for plan in (old, new))
+    return whole and old.checkpointing == new.checkpointing
+
+
 class Worker(Record, frozen=True):
     """One pod of a job. Its place in `Assignment.workers` is its rank."""
 

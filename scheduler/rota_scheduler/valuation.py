@@ -16,6 +16,8 @@ from rota_scheduler.queues.entitlement import Entitlement, divide
 from rota_scheduler.queues.tree import NO_QUEUE, Branch, Tree
 from rota_scheduler.snapshot import PolicyName, Snapshot
 
+STARTING_BONUS = 100.0
+"""An Opportunistic job that is starting is left alone, unless a job of another class wants its GPUs."""
 USAGE_CORRECTION = 16.0
 """The most by which counted GPU time changes a team's weight, where speeds that jobs claim divide GPUs."""
 
@@ -56,6 +58,8 @@ class Appraisal:
         spell = opportunistic.idle_spell_seconds(snapshot)
         if len(self.fillers):
             self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
+            settling = menu.current_row[self.fillers[menu.standing.starting[self.fillers]]]
+            self.values[settling[settling >= 0]] *= STARTING_BONUS
         self.advisor = Advisor(menu, self.values, spell)
         self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - held, 0))
         self.replan_seconds += self.advisor.replan_seconds

@@ -1,5 +1,6 @@
 """All that rota remembers of a job. The operator keeps nothing else, so it can be killed at any instant."""
 
+from datetime import datetime
 from enum import StrEnum
 from typing import Annotated
 
@@ -114,6 +115,43 @@ class Turn(Model):
     """When these were computed."""
 
 
+class Live(Model):
+    """Pods go by the number in their name, which no later pod of the attempt takes again."""
+
+    generation: int
+    """Of the spec that the attempt began with."""
+    ranks: tuple[int, ...]
+    """The pod of each of `assignment.workers`."""
+    next_rank: int
+    """The next newcomer's."""
+    made: int = 0
+    """Pods below this number have been seen."""
+    number: int = 0
+    """The latest membership."""
+    listed: tuple[int, ...] = ()
+    """Its pods."""
+    accumulation: int = 1
+    """Its micro-batches a step."""
+    confirmed: int = 0
+    """The latest membership that the workers reported in force."""
+    members: tuple[int, ...] = ()
+    """Its pods."""
+    involved: tuple[int, ...] = ()
+    """Those, and every pod listed since. Any of them may be training, so none is deleted."""
+    changed_at: Time
+    """When the assignment last changed, or a membership was confirmed."""
+    resized_at: Time | None = None
+    """When the assignment last changed. `gpuSeconds` and `estimatedSteps` count up to then."""
+
+    @property
+    def pending(self) -> bool:
+        return self.confirmed != self.number or self.members != self.ranks
+
+    @property
+    def parting(self) -> bool:
+        return not set(self.involved) <= set(self.ranks)
+
+
 class TrainingJobStatus(Model):
     phase: Phase = Phase.WAITING
     """Where the job stands."""
@@ -140,6 +178,8 @@ class TrainingJobStatus(Model):
     """When they all ran."""
     finished_workers: tuple[int, ...] = ()
     """The ranks that have exited 0 undisturbed."""
+    live: Live | None = None
+    """The memberships of an attempt that resizes live."""
     start_time: Time | None = None
     """When the job first had pods, since it was last suspended."""
     completion_time: Time | None = None
@@ -186,6 +226,10 @@ class TrainingJobStatus(Model):
     @property
     def finished(self) -> bool:
         return self.completion_time is not None
+
+    @property
+    def resized_at(self) -> datetime | None:
+        return self.live.resized_at if self.live else None
 
     def ended_since(self, earlier: "TrainingJobStatus") -> list[Attempt]:
         known = earlier.history[-1].attempt if earlier.history else 0

@@ -15,6 +15,8 @@ NODE_ANNOTATION = f"{PREFIX}node"
 GPU_TYPE_ANNOTATION = f"{PREFIX}gpu-type"
 SPEED_ANNOTATION = f"{PREFIX}steps-per-second"
 """The whole job's expected speed, where it is known."""
+MEMBERSHIP_ANNOTATION = f"{PREFIX}membership"
+"""Who trains with whom, in an attempt that resizes live."""
 CONTAINER_ANNOTATION = "kubectl.kubernetes.io/default-container"
 """Set to the training container, unless the template names another."""
 

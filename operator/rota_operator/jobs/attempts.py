@@ -5,13 +5,14 @@ from datetime import datetime
 
 from rota_operator.api import configuration
 from rota_operator.api.base import MAX_MESSAGE_LENGTH
-from rota_operator.api.job_status import MAX_HISTORY, MAX_LOG_LENGTH, Attempt, Ending, Phase, Progress
+from rota_operator.api.job_status import MAX_HISTORY, MAX_LOG_LENGTH, Attempt, Ending, Live, Phase, Progress
 from rota_operator.clock import after, since
 from rota_operator.jobs.records import to_api
 from rota_operator.view.jobs import Job
 from rota_operator.view.pods import WorkerPod
 from rota_scheduler.terms import Assignment
 
+AVOID_SECONDS = 600.0
 LONGEST_PAUSE_SECONDS = 360.0
 STEADY_SECONDS = 600.0
 """An attempt that ran this long clears the job's setbacks."""
@@ -29,7 +30,10 @@ class Verdict:
 
 
 def begin(job: Job, assignment: Assignment, now: datetime) -> None:
+    ranks = tuple(range(len(assignment.workers)))
+    live = job.workload is not None and job.workload.is_live(assignment)
     job.update(
+        live=Live(generation=job.generation, ranks=ranks, next_rank=len(ranks), changed_at=now) if live else None,
         attempt=job.status.attempt + 1,
         assignment=to_api(assignment, configuration.Assignment),
         assigned_at=now,
@@ -69,6 +73,7 @@ def end(job: Job, verdict: Verdict, now: datetime) -> None:
         launched_at=None,
         running_since=None,
         finished_workers=(),
+        live=None,
         progress=_at_rest(status.progress, verdict.ending is Ending.COMPLETED, now) if status.progress else None,
         history=_bounded((*status.history, record)),
         retries=status.retries + verdict.counted,
@@ -76,6 +81,7 @@ def end(job: Job, verdict: Verdict, now: datetime) -> None:
         waiting_since=status.waiting_since or now,
     )
     job.logs.clear()
+    job.meter.membership, job.meter.slow_pods = None, frozenset()
     job.changed = True
 
 
@@ -83,6 +89,10 @@ def pause(job: Job, first_seconds: float, now: datetime) -> None:
     setbacks = job.status.setbacks
     seconds = min(first_seconds * 2 ** min(setbacks, 30), max(LONGEST_PAUSE_SECONDS, first_seconds))
     job.update(setbacks=setbacks + 1, retry_at=after(now, seconds))
+
+
+def avoid(job: Job, node: str, now: datetime) -> None:
+    job.update(avoided_nodes=job.status.avoided_nodes | {node: after(now, AVOID_SECONDS)})
 
 
 def finish(job: Job, phase: Phase, reason: str, message: str, now: datetime) -> None:
@@ -93,13 +103,14 @@ def finish(job: Job, phase: Phase, reason: str, message: str, now: datetime) -> 
 
 def gpu_seconds(job: Job, now: datetime) -> float:
     status = job.status
-    return status.gpu_seconds + (status.assignment.gpus * since(status.launched_at, now) if status.assignment else 0)
+    seconds = since(status.resized_at or status.launched_at, now)
+    return status.gpu_seconds + (status.assignment.gpus * seconds if status.assignment else 0)
 
 
 def estimated_steps(job: Job, now: datetime) -> float:
     status = job.status
     speed = (status.assignment.steps_per_second if status.assignment else None) or 0.0
-    return min(status.estimated_steps + speed * since(status.running_since, now), 1e15)
+    return min(status.estimated_steps + speed * since(status.resized_at or status.running_since, now), 1e15)
 
 
 def _at_rest(progress: Progress, completed: bool, now: datetime) -> Progress:

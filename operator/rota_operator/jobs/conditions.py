@@ -60,6 +60,10 @@ def _standing(job: Job) -> tuple[Phase, Why]:
         return status.phase, Why(status.reason, status.message)
     if status.assignment and status.running_since:
         note = f"; the edited spec can't be used: {job.problem}" if job.problem else ""
+        if status.live and status.live.confirmed and status.live.pending:
+            return Phase.RUNNING, Why(
+                "Resizing", f"attempt {status.attempt} trains on, and changes to {shape(status.assignment)}{note}"
+            )
         return Phase.RUNNING, Why("Running", f"attempt {status.attempt} runs on {shape(status.assignment)}{note}")
     stopping = any(not pod.ended for pod in job.leftovers())
     if status.assignment:

@@ -1,11 +1,14 @@
 """The variables that tell a worker who it is: torchrun's, so that a plain script works, and rota's own."""
 
+from pathlib import PurePosixPath
+
 from rota_operator.api import names
 from rota_operator.api.base import Json
 from rota_operator.jobs.workload import Workload
 from rota_operator.view.jobs import Job
 from rota_scheduler.terms import Assignment, ExecutionPlan
 
+MEMBERSHIP_FILE = PurePosixPath("/var/run/rota/membership")
 _FROM_THE_POD = {"ROTA_POD_NAME": "metadata.name", "ROTA_POD_IP": "status.podIP"}
 
 
@@ -39,6 +42,8 @@ def environment(
         "ROTA_GPU_MEMORY_MIB": spec.gpu_memory_mib and round(spec.gpu_memory_mib),
         **(_plan(assignment.plan) if assignment.plan else {}),
     }
+    if workload.is_live(assignment):
+        values |= _live(pod["terminationGracePeriodSeconds"])
     own = pod["containers"][workload.trainer].get("env") or []
     overridable = {"PET_SHUTDOWN_TIMEOUT"} | (set() if spec.gpus else {"PET_NPROC_PER_NODE", "ROTA_WORLD_SIZE"})
     left_to_template = overridable & {variable["name"] for variable in own}
@@ -50,6 +55,20 @@ def environment(
     variables += [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": at}}} for name, at in _FROM_THE_POD.items()]
     taken = {variable["name"] for variable in variables}
     return variables + [variable for variable in own if variable["name"] not in taken]
+
+
+def _live(grace_seconds: int) -> dict[str, object]:
+    """torchrun starts only the pod's own processes. The runtime joins the pods."""
+    return {
+        "PET_STANDALONE": 1,
+        "PET_LOCAL_ADDR": "127.0.0.1",
+        "PET_NNODES": 1,
+        "PET_NODE_RANK": 0,
+        "PET_MASTER_ADDR": None,
+        "PET_MASTER_PORT": None,
+        "ROTA_MEMBERSHIP_FILE": MEMBERSHIP_FILE,
+        "ROTA_LEAVE_SECONDS": max(grace_seconds // 3, 1),
+    }
 
 
 def _plan(plan: ExecutionPlan) -> dict[str, int]:

@@ -19,7 +19,8 @@ def stuck_at(pod: WorkerPod, job: Job | None, nodes: Mapping[str, Node], setting
     """From when it is no longer expected to go by itself."""
     if pod.gone_by:
         return LONG_AGO if unreachable(pod, nodes) else after(pod.gone_by, settings.stuck_seconds)
-    if job is None:
+    if job is None or job.is_parting(pod):
         return NEVER
     ordered_at = job.status.history[-1].ended_at if job.status.history else job.created_at
+    ordered_at = job.status.live.changed_at if job.status.live else ordered_at
     return after(max(ordered_at, pod.created_at), settings.stuck_seconds)

@@ -7,11 +7,12 @@ from rota_operator.api.configuration import Configuration
 from rota_operator.api.job_spec import TrainingJobSpec
 from rota_operator.api.job_status import MAX_OUT_OF_MEMORY, Ending, Phase
 from rota_operator.clock import NEVER, after
-from rota_operator.jobs import attempts, outcome
+from rota_operator.jobs import attempts, live, outcome
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.blockers import find_blocker
 from rota_operator.jobs.conditions import describe
 from rota_operator.jobs.leftovers import stuck_at, unreachable
+from rota_operator.jobs.stragglers import replace_slow_worker
 from rota_operator.planning.queues import QueueTree
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
@@ -19,7 +20,6 @@ from rota_operator.view.jobs import Job, Refusal
 from rota_scheduler.candidates.sizes import sizes
 from rota_scheduler.snapshot import GpuRange
 
-AVOID_SECONDS = 600.0
 CEILING_SECONDS = 120.0
 REFUSAL_PAUSE_SECONDS = 1.0
 """Short at first: a new namespace refuses pods for the moment that it has no ServiceAccount."""
@@ -60,6 +60,8 @@ def _take_refusal(job: Job, now: datetime) -> None:
     if refusal is None or job.workload is None:
         return
     smaller = _smaller_size(job.workload.request.gpus, refusal)
+    if refusal.gpus == (job.assignment and job.assignment.gpus) and live.give_up_growth(job, now):
+        return
     if job.status.assignment and job.status.running_since:
         job.ceiling = (max(smaller or 0, job.status.assignment.gpus), after(now, CEILING_SECONDS))
         return
@@ -80,8 +82,10 @@ def _smaller_size(gpus: GpuRange, refusal: Refusal) -> int | None:
 
 def _follow_attempt(job: Job, spec: TrainingJobSpec, view: View, settings: Settings, now: datetime) -> None:
     _note_start(job, now)
-    verdict = outcome.judge(job, spec, view.nodes, settings, now)
+    stuck = live.follow(job, view.nodes, settings, now) if job.status.live else None
+    verdict = live.reviewed(job, outcome.judge(job, spec, view.nodes, settings, now)) or stuck
     if verdict is None:
+        replace_slow_worker(job, view, settings, now)
         return
     if verdict.ending is Ending.OUT_OF_GPU_MEMORY and not _rule_out_configuration(job):
         verdict = Verdict(Ending.WORKER_FAILED, verdict.message, True, True, verdict.pod, verdict.log)
@@ -91,7 +95,7 @@ def _follow_attempt(job: Job, spec: TrainingJobSpec, view: View, settings: Setti
     if verdict.ending is Ending.COMPLETED:
         attempts.finish(job, Phase.SUCCEEDED, verdict.ending, verdict.message, now)
     elif verdict.pod and verdict.pod.node and verdict.ending in _NODE_MAY_BE_AT_FAULT and not verdict.counted:
-        job.update(avoided_nodes=job.status.avoided_nodes | {verdict.pod.node: after(now, AVOID_SECONDS)})
+        attempts.avoid(job, verdict.pod.node, now)
 
 
 def _note_start(job: Job, now: datetime) -> None:

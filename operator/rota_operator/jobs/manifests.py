@@ -4,7 +4,7 @@ import math
 
 from rota_operator.api import names
 from rota_operator.api.base import Json
-from rota_operator.jobs.environment import environment
+from rota_operator.jobs.environment import MEMBERSHIP_FILE, environment
 from rota_operator.jobs.workload import REQUIRED, SCALED, Workload, with_gpu_toleration
 from rota_operator.settings import Settings
 from rota_operator.view.jobs import Job
@@ -40,7 +40,8 @@ def worker_pod(
     job: Job, workload: Workload, assignment: Assignment, attempt: int, rank: int, settings: Settings
 ) -> Json:
     template, worker, stem = workload.spec.template, assignment.workers[rank], job.child_name
-    name = f"{stem}-{attempt}-{rank}"
+    number = job.ranks[rank] if assignment is job.assignment else rank
+    name = f"{stem}-{attempt}-{number}"
     spec = template["spec"] | {
         "restartPolicy": "Never",
         "schedulerName": settings.scheduler_name,
@@ -56,10 +57,12 @@ def worker_pod(
     trainer["resources"] = _resources(trainer, workload, assignment, worker.gpus, settings.gpu_resource)
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     _add_shared_memory(spec, trainer)
+    if workload.is_live(assignment):
+        _add_membership(spec, trainer)
     spec["containers"] = [trainer if i == workload.trainer else each for i, each in enumerate(spec["containers"])]
     own = template.get("metadata") or {}
     labels = {names.JOB_LABEL: job.name, names.JOB_UID_LABEL: job.uid}
-    labels |= {names.ATTEMPT_LABEL: str(attempt), names.RANK_LABEL: str(rank)}
+    labels |= {names.ATTEMPT_LABEL: str(attempt), names.RANK_LABEL: str(number)}
     annotations = {names.CONTAINER_ANNOTATION: trainer["name"], **(own.get("annotations") or {})}
     annotations |= {names.NODE_ANNOTATION: worker.node, names.GPU_TYPE_ANNOTATION: worker.gpu_type}
     if assignment.steps_per_second:
@@ -108,6 +111,15 @@ def _resources(trainer: Json, workload: Workload, assignment: Assignment, gpus: 
 def _quantity(name: str, amount: float) -> str:
     """Rounded down, so that workers that just fill a node on paper do fit it."""
     return f"{math.floor(amount * 1000 + 1e-6)}m" if name == "cpu" else str(math.floor(amount + 1e-3))
+
+
+def _add_membership(spec: Json, trainer: Json) -> None:
+    """An annotation reaches a container in a fraction of a second; a ConfigMap takes a minute."""
+    field = {"fieldPath": f"metadata.annotations['{names.MEMBERSHIP_ANNOTATION}']"}
+    volume = {"name": "rota-membership", "downwardAPI": {"items": [{"path": MEMBERSHIP_FILE.name, "fieldRef": field}]}}
+    mount = {"name": volume["name"], "mountPath": str(MEMBERSHIP_FILE.parent), "readOnly": True}
+    trainer["volumeMounts"] = [*(trainer.get("volumeMounts") or ()), mount]
+    spec["volumes"] = [*(spec.get("volumes") or ()), volume]
 
 
 def _add_shared_memory(spec: Json, trainer: Json) -> None:

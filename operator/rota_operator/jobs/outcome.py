@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 
+from msgspec.structs import replace
+
 from rota_operator.api.job_spec import TrainingJobSpec
 from rota_operator.api.job_status import Ending
 from rota_operator.clock import after
@@ -26,8 +28,11 @@ _OUT_OF_GPU_MEMORY = re.compile(r"(?<!java\.lang\.)OutOfMemoryError|CUDA (error:
 def judge(
     job: Job, spec: TrainingJobSpec, nodes: Mapping[str, Node], settings: Settings, now: datetime
 ) -> Verdict | None:
-    assignment, pods = job.assignment, job.workers()
+    assignment, joining = job.assignment, job.joining()
     assert assignment is not None
+    if joining:  # They come last, and `live` answers for them.
+        assignment = replace(assignment, workers=assignment.workers[: joining[0]])
+    pods = {at: pod for at, pod in job.workers().items() if at < len(assignment.workers)}
     if verdict := _disturbance(job, spec, assignment, pods, nodes):
         return verdict
     finished = {*job.status.finished_workers, *(rank for rank, pod in pods.items() if pod.phase == "Succeeded")}

@@ -13,7 +13,7 @@ from rota_operator.view.pods import required_terms
 from rota_operator.view.requests import Amounts, add, own_amounts, pod_amounts
 from rota_operator.view.selectors import node_terms
 from rota_scheduler import snapshot
-from rota_scheduler.terms import Assignment, Worker
+from rota_scheduler.terms import Assignment, Worker, resizes_live
 
 SCALED = ("cpu", "memory")
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -41,6 +41,10 @@ class Workload:
         """One of that size, on no real node, from which to build pods that are never run."""
         workers = self.request.workers or gpus // (self.request.gpus.per_worker or worker_gpus or gpus) or 1
         return Assignment("", gpus, (Worker("any", "", gpus // workers),) * workers)
+
+    def is_live(self, assignment: Assignment) -> bool:
+        """Whether an attempt that starts so can change size without a restart."""
+        return self.spec.live_resize and resizes_live(assignment.plan, assignment.plan)
 
     @property
     def alone(self) -> bool:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from rota_operator.api import configuration
 from rota_operator.api.job_status import MAX_ALTERNATIVES, Alternative, Ending, Phase, Turn
-from rota_operator.jobs import attempts
+from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.conditions import shape
 from rota_operator.jobs.records import to_api
@@ -36,6 +36,8 @@ def adopt(job: Job, plan: Plan, changes: Changes, explained: bool, planned_at: d
 
 
 def _change(job: Job, new: Assignment | None, why_not: str, now: datetime) -> None:
+    if new and live.resize(job, new, now):
+        return
     if old := job.assignment:
         attempts.end(job, _verdict(old, new, why_not), now)
     if new:
@@ -65,7 +67,7 @@ def _verdict(old: Assignment, new: Assignment | None, why_not: str) -> Verdict:
 
 def _wait(job: Job, why: Why, hold: Assignment | None, now: datetime) -> None:
     status = job.status
-    if why.reason == Reason.OUT_OF_MEMORY:
+    if why.reason == Reason.OUT_OF_MEMORY and status.out_of_memory:
         attempts.finish(job, Phase.FAILED, Ending.OUT_OF_GPU_MEMORY, why.message, now)
     elif hold or status.hold:
         stored = to_api(hold, configuration.Assignment) if hold else None

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from rota_operator.api.job_status import Ending
 from rota_operator.clock import NEVER
-from rota_operator.jobs import attempts
+from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.leftovers import stuck_at
 from rota_operator.settings import Settings
@@ -50,13 +50,19 @@ class Ledger:
         nodes = self._view.nodes
         short = {name for name in self.assigned if name in nodes and self._is_short(name)}
         starting = [job for job in self._view.jobs.values() if short and job.status.assigned_at]
-        starting = [job for job in starting if job.status.assignment and not job.status.running_since]
+        starting = [
+            job for job in starting if job.status.assignment and (job.joining() or not job.status.running_since)
+        ]
         yielded = []
         for job in sorted(starting, key=lambda job: (not job.status.launched_at, job.status.assigned_at), reverse=True):
             workers = job.status.assignment.workers if job.status.assignment else ()
-            lost = next((w.node for w in workers if w.gpus and w.node in short and self._is_short(w.node)), None)
+            new = workers[min(job.joining(), default=0) :]
+            lost = next((w.node for w in new if w.gpus and w.node in short and self._is_short(w.node)), None)
             if lost:
-                attempts.end(job, Verdict(Ending.YIELDED, f"other pods hold its GPUs on node {lost}"), now)
+                if live.drop(job, (), now):
+                    workers = new
+                else:
+                    attempts.end(job, Verdict(Ending.YIELDED, f"other pods hold its GPUs on node {lost}"), now)
                 for worker in workers:
                     self.assigned[worker.node] -= worker.gpus
                 yielded.append(job)

@@ -6,8 +6,9 @@ from itertools import islice
 
 from msgspec.structs import replace
 
+from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.clock import since
-from rota_operator.jobs import attempts
+from rota_operator.jobs import attempts, live
 from rota_operator.jobs.records import to_planner
 from rota_operator.jobs.workload import Workload
 from rota_operator.planning.constraints import Surroundings
@@ -26,6 +27,8 @@ from rota_scheduler.candidates.sizes import sizes
 from rota_scheduler.terms import Assignment
 
 EXPLAINED_A_PLAN = 128
+LIVE_STALL_SECONDS = 2.0
+"""Until a job's own has been measured."""
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +47,15 @@ def take_snapshot(
     nodes = [node for name, node in sorted(view.nodes.items()) if node.ready or name in hosts]
     gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), _label_keys(jobs)
     unexplained = (key for key in jobs if view.jobs[key].explained != view.jobs[key].milestone)
+    view.churn.note({node.name: node.gpus - view.foreign_use(node.name)[0] for node in nodes if node.ready}, now)
     return snapshot.Snapshot(
-        nodes=tuple(_node(node, view, ledger, jobs, gpu_types, label_keys, settings) for node in nodes),
+        nodes=tuple(_node(node, view, ledger, jobs, gpu_types, label_keys, settings, now) for node in nodes),
         jobs=tuple(jobs.values()),
         policy=settings.policy,
         gpu_types=gpu_types.described,
         queues=queues,
         settings=settings.for_planner(),
+        reclaim_seconds=tuple(view.churn.reclaim_seconds),
         explain=tuple(islice(unexplained, EXPLAINED_A_PLAN)),
     )
 
@@ -65,7 +70,7 @@ def _jobs(view: View, queues: set[str], rations: Rations, profiles: Profiles, no
             planned = _job(job, job.workload, surroundings, queues, now)
             for ceiling in (job.ceiling and job.ceiling[0], rations.ceilings.get(key)):
                 planned = _within(planned, ceiling) if ceiling else planned
-            jobs[key] = profiles.inform(job, planned)
+            jobs[key] = _with_its_kind_of_resize(profiles.inform(job, planned))
         except Exception:
             log.exception("A job is left out of the plan", extra={"job": key})
     return jobs
@@ -95,18 +100,32 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         out_of_memory=tuple(to_planner(each, snapshot.Configuration) for each in status.out_of_memory),
         reports_progress=progress is not None or spec.live_resize,
         current=current,
-        starting=current is not None and status.running_since is None,
+        starting=current is not None and (status.running_since is None or _regrouping(status)),
+        live_resize=live.can_resize(job),
         hold=to_planner(status.hold, Assignment) if status.hold else None,
         hold_seconds=since(status.held_since, now),
         age_seconds=since(job.created_at, now),
         waiting_seconds=0.0 if current else since(status.waiting_since, now),
-        running_seconds=since(status.running_since, now),
+        running_seconds=since(status.resized_at or status.running_since, now),
         steps_done=done,
         gpu_seconds=attempts.gpu_seconds(job, now),
         shares=turn.shares if turn else request.shares,
         deficits=turn.deficits if turn else request.deficits,
         deficit_seconds=since(turn.planned_at, now) if turn else 0.0,
     )
+
+
+def _regrouping(status: TrainingJobStatus) -> bool:
+    return status.live is not None and status.live.pending
+
+
+def _with_its_kind_of_resize(job: snapshot.Job) -> snapshot.Job:
+    """The stalls of growing and shrinking are those of a live resize, and hold only while the job can have one."""
+    if not (job.live_resize or job.stalls):
+        return job
+    known = job.stalls or snapshot.Stalls()
+    grow, shrink = (LIVE_STALL_SECONDS if seconds is None else seconds for seconds in (known.grow, known.shrink))
+    return replace(job, stalls=snapshot.Stalls(known.restart, *((grow, shrink) if job.live_resize else ())))
 
 
 def _within(job: snapshot.Job, ceiling: int) -> snapshot.Job:
@@ -133,6 +152,7 @@ def _node(
     gpu_types: GpuTypes,
     label_keys: set[str | None],
     settings: Settings,
+    now: datetime,
 ) -> snapshot.Node:
     name, current = node.name, ledger.current.get(node.name, [])
     unplanned: list[WorkerPod] = [pod for pod in current if pod.job_key not in jobs]
@@ -150,6 +170,7 @@ def _node(
         labels={key: node.labels[key] for key in sorted(node.labels.keys() & label_keys)},
         taints=node.taints,
         domain=next((node.labels[key] for key in settings.topology_labels if key in node.labels), ""),
+        idle_seconds=view.churn.idle_seconds(name, now),
         cordoned=node.cordoned or not node.ready,
         leaving=node.leaving,
     )

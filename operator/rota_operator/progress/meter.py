@@ -27,6 +27,9 @@ class Meter:
     """When this attempt's speed last went into the profile."""
     latest: Reading | None = None
     speed: float | None = None
+    membership: float | None = None
+    """The one that the workers last reported in force."""
+    slow_pods: frozenset[str] = frozenset()
     _anchor: Reading | None = None
     """Taken after the first step of the attempt, so that start-up is no part of the speed."""
     _before: tuple[Reading, float] | None = None

@@ -19,6 +19,8 @@ from rota_scheduler.terms import MIXED
 
 ReadReport = Callable[[str], Awaitable[Report | None]]
 READS_A_TICK = 16
+CONFIRM_SECONDS = 0.5
+"""Between readings, while a live resize waits for the workers' word."""
 READINGS_BETWEEN_UPDATES = 6
 """Of a profile by one attempt: each update costs a write and a plan."""
 _RESTARTS = (Ending.RESIZED, Ending.MOVED, Ending.REPLANNED)
@@ -42,17 +44,36 @@ class Tracker:
     async def _poll(self, job: Job) -> None:
         meter, attempt, first = job.meter, job.status.attempt, job.workers().get(0)
         report = await self._read(first.ip) if first and first.ip and not first.ended else None
-        now = self._clock()
+        now, live = self._clock(), job.status.live
         if report is None:
             meter.misses += 1
-        elif job.status.attempt == attempt and job.status.running_since:
-            meter.take(Reading(attempt, report.steps, now), report.value("rota_steps_per_second", high=1e9))
-            if job.status.progress is None:
-                self._view.wake(replan=True)
-            job.update(progress=_progress(job, report, now))
-            self._learn(job, now)
+        elif job.status.attempt == attempt and job.status.running_since and job.meter is meter:
+            self._note_workers(job, report)
+            if not (live and live.confirmed and live.pending):
+                self._note_progress(job, report, now)
         # Most scripts serve nothing. They are asked less and less often, but never given up on: start-up can be long.
-        meter.read_after = after(now, self._settings.progress_seconds * min(1 + meter.misses // 6, 12))
+        seconds = self._settings.progress_seconds * min(1 + meter.misses // 6, 12)
+        meter.read_after = after(now, min(seconds, CONFIRM_SECONDS) if live and live.pending else seconds)
+
+    def _note_workers(self, job: Job, report: Report) -> None:
+        meter, live = job.meter, job.status.live
+        slow = frozenset(s.labels.get("pod", "") for s in report.samples if s.name == "rota_slow_worker" and s.value)
+        membership = report.value("rota_membership")
+        confirms = live is not None and live.confirmed < live.number == membership != meter.membership
+        if live and confirms and live.confirmed and live.listed != live.members:
+            kind = "shrink" if set(live.listed) < set(live.members) else "grow"
+            self._learn_stall(job, kind, report.value("rota_last_stall_seconds", high=3600, kind=kind))
+        meter.membership, meter.slow_pods = membership, slow
+        if confirms or slow:
+            job.changed = True
+            self._view.wake()
+
+    def _note_progress(self, job: Job, report: Report, now: datetime) -> None:
+        job.meter.take(Reading(job.status.attempt, report.steps, now), report.value("rota_steps_per_second", high=1e9))
+        if job.status.progress is None:
+            self._view.wake(replan=True)
+        job.update(progress=_progress(job, report, now))
+        self._learn(job, now)
 
     def _learn(self, job: Job, now: datetime) -> None:
         meter, assignment, history = job.meter, job.status.assignment, job.status.history

@@ -8,6 +8,7 @@ from rota_operator.api.base import Json, Resource
 from rota_operator.api.resources import GPUType, Queue, ThroughputProfile, TrainingJob
 from rota_operator.kube import paths
 from rota_operator.settings import Settings
+from rota_operator.view.churn import Churn
 from rota_operator.view.jobs import Job, read_job
 from rota_operator.view.nodes import Node, read_node
 from rota_operator.view.pods import Pod, WorkerPod, read_pod
@@ -42,6 +43,7 @@ class View:
         self.gpu_types: dict[str, GPUType] = {}
         self.queues: dict[str, Queue] = {}
         self.profiles: dict[str, ThroughputProfile] = {}
+        self.churn = Churn()
         self._foreign_use: dict[str | None, tuple[int, Amounts]] = {}
 
         gpu = settings.gpu_resource

@@ -1,6 +1,7 @@
 """A TrainingJob as the operator tracks it: the spec, read once a generation, and a working copy of the status."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -119,7 +120,8 @@ class Job:
     def standing(self) -> tuple[object, ...]:
         """A change in this calls for a new plan."""
         status = self.status
-        return status.assignment, status.running_since, status.avoided_nodes, self.blocker, self.ceiling
+        resizing = status.live and status.live.pending
+        return status.assignment, status.running_since, resizing, status.avoided_nodes, self.blocker, self.ceiling
 
     @property
     def milestone(self) -> tuple[object, ...]:
@@ -136,15 +138,28 @@ class Job:
     def profile_key(self) -> str:
         return f"{self.namespace}/{(self.spec and self.spec.profile) or self.child_name}"
 
-    def is_current(self, pod: WorkerPod) -> bool:
+    @property
+    def ranks(self) -> Sequence[int]:
+        """The number in the name of each worker's pod. It is the worker's place, until a live resize."""
         status = self.status
-        if status.assignment is None or pod.attempt != status.attempt or pod.job_uid != self.uid:
-            return False
-        return pod.rank < len(status.assignment.workers)
+        return status.live.ranks if status.live else range(len(status.assignment.workers) if status.assignment else 0)
+
+    def is_current(self, pod: WorkerPod) -> bool:
+        return pod.attempt == self.status.attempt and pod.job_uid == self.uid and pod.rank in self.ranks
+
+    def is_parting(self, pod: WorkerPod) -> bool:
+        """It is on its way out of a live attempt, and may still be training."""
+        live, of_attempt = self.status.live, pod.attempt == self.status.attempt and pod.job_uid == self.uid
+        return live is not None and of_attempt and pod.rank in live.involved and pod.rank not in live.ranks
 
     def workers(self) -> dict[int, WorkerPod]:
-        """The pods of the current attempt, by rank."""
-        return {pod.rank: pod for pod in self.pods.values() if self.is_current(pod)}
+        """The pods of the current attempt, by their place in the assignment."""
+        return {self.ranks.index(pod.rank): pod for pod in self.pods.values() if self.is_current(pod)}
+
+    def joining(self) -> list[int]:
+        """The places of a live attempt's newcomers."""
+        live = self.status.live
+        return [at for at, rank in enumerate(live.ranks) if rank not in live.members] if live and live.confirmed else []
 
     def leftovers(self) -> list[WorkerPod]:
         return [pod for pod in self.pods.values() if not self.is_current(pod)]

@@ -1,5 +1,6 @@
 """A pod, trimmed. Of other people's pods only their place, size and labels are kept."""
 
+import re
 from datetime import datetime
 
 from msgspec import Struct
@@ -56,6 +57,8 @@ class WorkerPod(Pod, frozen=True, gc=False):
     obstacle: str | None
     """Why a container can't start."""
     failure: Exit | None
+    membership: int = 0
+    """The number of the one that it has been given."""
 
     @property
     def ended(self) -> bool:
@@ -94,6 +97,7 @@ def read_pod(raw: Json, gpu_resource: str) -> Pod | None:
         unschedulable=_unschedulable(conditions.get("PodScheduled", {})),
         obstacle=_obstacle(status),
         failure=_failure(status),
+        membership=_membership(metadata.get("annotations", {}).get(names.MEMBERSHIP_ANNOTATION, "")),
     )
 
 
@@ -111,6 +115,11 @@ def _controlling_job(metadata: Json) -> Json | None:
 
 def _number(label: str) -> int:
     return int(label) if label.isdecimal() else 0
+
+
+def _membership(text: str) -> int:
+    found = re.match(r'\{"number": (\d{1,9}),', text)
+    return int(found[1]) if found else 0
 
 
 def _words(state: Json) -> str:

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.clock import after
+from rota_operator.jobs import live
 from rota_operator.jobs.leftovers import stuck_at
 from rota_operator.jobs.workload import Workload
 from rota_operator.planning.ledger import Ledger
@@ -22,7 +23,7 @@ CONTEST_SECONDS = 0.5
 
 def intent(status: TrainingJobStatus) -> tuple[object, ...]:
     """The part of a status that must be stored before any pod is touched."""
-    return status.attempt, status.assignment, status.completion_time
+    return status.attempt, status.assignment, status.completion_time, status.live
 
 
 @dataclass(slots=True)
@@ -30,7 +31,10 @@ class Writes:
     intent: tuple[object, ...]
     delete: list[WorkerPod] = field(default_factory=list)
     create: list[int] = field(default_factory=list)
-    """Ranks."""
+    """Places in the assignment."""
+    inform: list[WorkerPod] = field(default_factory=list)
+    membership: str = ""
+    """What they are to be told."""
     read_logs: list[WorkerPod] = field(default_factory=list)
     expire: bool = False
 
@@ -43,7 +47,7 @@ class Difference:
         self._on_the_way: Counter[str] = Counter()
         for job in view.jobs.values():
             if job.launching:
-                made = {pod.rank for pod in job.pods.values() if not pod.ended}
+                made = {at for at, pod in job.workers().items() if not pod.ended}
                 self._count([worker for rank, worker in enumerate(job.launching.workers) if rank not in made])
 
     def of(self, job: Job) -> Writes | None:
@@ -52,7 +56,7 @@ class Difference:
         writes = Writes(intent(status))
         # A job that has ended, or is about to, keeps the pods that have exited, for their logs.
         keep_ended = status.finished or job.out_of_retries
-        own = (pod for pod in leftovers if pod.job_uid == job.uid)
+        own = (pod for pod in leftovers if pod.job_uid == job.uid and not job.is_parting(pod))
         writes.delete = [pod for pod in own if not pod.gone_by and not (keep_ended and pod.ended)]
         writes.read_logs = [job.pods[uid] for uid, log in job.logs.items() if log is None and uid in job.pods]
         ttl_seconds = job.spec.ttl_seconds_after_finished if job.spec else None
@@ -60,13 +64,20 @@ class Difference:
             writes.expire = job.due(after(status.completion_time, ttl_seconds), self._now)
         assignment = job.assignment
         unlaunched = not status.launched_at and job.launched_attempt != status.attempt
-        if assignment and job.workload and unlaunched and all(self._harmless(pod, job) for pod in leftovers):
+        growing = not job.workers().keys() >= set(job.joining())
+        if (
+            assignment
+            and job.workload
+            and (growing or (unlaunched and all(self._harmless(pod, job) for pod in leftovers)))
+        ):
             writes.create = self._ranks_to_create(job, job.workload, assignment)
+        if status.live and (news := live.membership(job))[1]:
+            writes.membership, writes.inform = news
         if self._settings.observe_only:
             writes = Writes(writes.intent, read_logs=writes.read_logs)
         if writes != Writes(intent(job.stored)):
             return writes
-        job.settled = not (assignment and unlaunched)
+        job.settled = not (assignment and (unlaunched or growing))
         return None
 
     def _harmless(self, pod: WorkerPod, job: Job) -> bool:

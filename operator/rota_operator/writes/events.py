@@ -20,6 +20,8 @@ def happenings(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[tuple
             yield attempt.reason not in _ORDINARY, attempt.reason, f"attempt {attempt.attempt}: {attempt.message}"
     if new.assignment and new.attempt != old.attempt:
         yield False, "Admitted", f"attempt {new.attempt} gets {shape(new.assignment)}"
+    elif new.assignment and new.resized_at not in (None, old.resized_at):
+        yield False, Ending.RESIZED, f"attempt {new.attempt} changes to {shape(new.assignment)} without a restart"
     if new.finished and not old.finished:
         yield new.phase is Phase.FAILED, new.phase, new.message
     elif new.phase is Phase.WAITING and new.reason not in (old.reason, "Pending", "BackOff"):

@@ -6,6 +6,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import TypeVar
 
+from rota_operator.api import names
 from rota_operator.api.base import Json
 from rota_operator.jobs import manifests
 from rota_operator.kube import paths
@@ -47,6 +48,19 @@ class PodWriter:
         else:
             job.launched_attempt = attempt
         job.changed = True
+
+    async def inform(self, job: Job, pods: list[WorkerPod], membership: str) -> None:
+        speed = job.assignment and job.assignment.steps_per_second
+        annotations = {
+            names.MEMBERSHIP_ANNOTATION: membership,
+            names.SPEED_ANNOTATION: f"{speed:.6g}" if speed else None,
+        }
+
+        async def annotate(pod: WorkerPod) -> None:
+            change = {"metadata": {"uid": pod.uid, "annotations": annotations}}
+            self._view.pod_store.put(await self._api.call("PATCH", paths.core("pods", pod.namespace, pod.name), change))
+
+        await _in_batches(annotate, pods)
 
     async def delete(self, pods: list[WorkerPod]) -> None:
         await _in_batches(self._delete, pods)

@@ -137,6 +137,7 @@ class Writer:
                 await self._save(job)
             if not writes.intent == intent(job.status) == intent(job.stored) or self._view.jobs.get(job.key) is not job:
                 return
+            await self._pods.inform(job, writes.inform, writes.membership)
             await self._pods.delete(writes.delete)
             if writes.create:
                 await self._pods.launch(job, writes.create)

@@ -18,7 +18,7 @@ from rota_scheduler.performance.speeds import Speeds
 from rota_scheduler.sharing.occupancy import Occupancy
 from rota_scheduler.snapshot import Job, Snapshot, Stalls
 from rota_scheduler.standing import Standing
-from rota_scheduler.terms import MIXED
+from rota_scheduler.terms import MIXED, resizes_live
 
 UNKNOWN_STALLS = Stalls()
 
@@ -125,14 +125,15 @@ class Menu:
             if job.stalls and job.current:
                 grow[at], shrink[at] = _either(job.stalls.grow, grow[at]), _either(job.stalls.shrink, shrink[at])
                 pool[at], had[at] = self.fleet.pool_index.get(job.current.gpu_type, MIXED_POOL), job.current.gpus
-                unit[at] = max(
-                    job.current.workers[0].gpus * job.live_resize, 1
-                )  # resized workers are new ones
+                unit[at] = max(job.current.workers[0].gpus * job.live_resize, 1)  # resized workers are new ones
         if not had.any():
             return replace(rows, stall=self.restart[rows.job])
         job_of, kept = rows.job, self.standing.kept_gpus[rows.job]
         resizes = (rows.pool == pool[job_of]) & (kept > 0) & (rows.gpus % unit[job_of] == 0)
         resizes &= (rows.gpus != kept) | (had[job_of] != kept)
+        for row in np.flatnonzero(resizes & (rows.variant > 0)).tolist():
+            job, plan = self.jobs[job_of[row]], self.variants.all[rows.variant[row]].plan
+            resizes[row] = not (job.live_resize and job.current) or resizes_live(job.current.plan, plan)
         resize_stall = np.where(rows.gpus > kept, grow[job_of], shrink[job_of])
         return replace(rows, stall=np.where(resizes, resize_stall, self.restart[job_of]))
 

@@ -13,6 +13,7 @@ from rota_scheduler.fleet import Fleet
 from rota_scheduler.performance.plans import modelled_speed
 from rota_scheduler.performance.speeds import Speeds
 from rota_scheduler.snapshot import Job
+from rota_scheduler.terms import MIXED
 
 BALANCE_EFFICIENCY = 0.95
 """Batches come in whole samples, and are balanced on estimates."""
@@ -83,4 +84,5 @@ def _parts(by_pool: Ints) -> Parts:
 def _can_span(job: Job) -> bool:
     """Each type's part is placed by itself, so rules between workers could not be kept."""
     tied = job.constraints and (job.constraints.together or job.constraints.apart)
-    return job.resumable and job.gpus.min > 0 and not tied
+    failed = any(named.gpu_type == MIXED for named in job.out_of_memory)
+    return job.resumable and job.gpus.min > 0 and not (tied or failed)

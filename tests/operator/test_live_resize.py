@@ -1,0 +1,195 @@
+"""Attempts that change size without a restart, and Opportunistic jobs."""
+
+import json
+
+import pytest
+
+from e2e.builders import job, pod
+from rota_operator.api.names import MEMBERSHIP_ANNOTATION
+from tests.operator.world import NAMESPACE, env
+
+SPEEDS = {("A100", 8): 8, ("A100", 24): 23}
+
+
+def membership(raw):
+    return json.loads(raw["metadata"]["annotations"].get(MEMBERSHIP_ANNOTATION, "{}"))
+
+
+def obey(raw, extra=""):
+    """Workers that take up each membership at once."""
+    stall = 'rota_last_stall_seconds{kind="grow"} 0.5\nrota_last_stall_seconds{kind="shrink"} 0.25\n'
+    return f"rota_steps_completed 1\nrota_membership {membership(raw).get('number', 0)}\n{stall}{extra}"
+
+
+def names(world, name="live"):
+    return [each["metadata"]["name"].split("-", 2)[2] for each in world.pods(name)]
+
+
+def listed(raw):
+    return [worker["pod"].rpartition("-")[2] for worker in membership(raw)["workers"]]
+
+
+@pytest.fixture
+def live(world):
+    """Two of at most three nodes, with membership 1 in force."""
+    world.nodes("A100", 2, 8)
+    world.report = obey
+    manifest = job("live", None, speeds=SPEEDS, steps=10**7, resumable=True, liveResize=True, backoffLimit=0)
+    manifest["spec"]["gpus"] = {"sizes": [8, 16, 24], "perWorker": 8}
+    world.start(manifest)
+    world.wait(2, steps=4)
+    return world
+
+
+def deaf(world):
+    """Workers that stay in the membership that they have."""
+    number = world.status("live")["live"]["confirmed"]
+    world.report = lambda raw: f"rota_steps_completed 1\nrota_membership {number}\n"
+
+
+def delete(world, raw):
+    world.stops = lambda _: False
+    world.api.edit("pods", raw, {"metadata": {"deletionTimestamp": "2030-01-01T00:05:00Z"}})
+    world.settle()
+
+
+def test_founders_get_their_addresses_and_a_torchrun_of_their_own(live):
+    first, second = live.pods("live")
+    assert membership(first) == membership(second)
+    assert [(w["address"], w["processes"]) for w in membership(first)["workers"]] == [
+        (each["status"]["podIP"], 8) for each in (first, second)
+    ]
+    assert (env(second)["PET_NNODES"], "PET_MASTER_ADDR" in env(second)) == ("1", False)
+    assert (live.planned("live").live_resize, live.planned("live").stalls.grow) == (True, 2)
+    live.assert_still()
+
+
+def test_it_grows_and_shrinks_without_restarting_the_pods_that_stay(live):
+    live.nodes("A100", 1, 8)
+    live.wait(2, steps=4)
+    assert (names(live), listed(live.pods("live")[0])) == (["1-0", "1-1", "1-2"], ["0", "1", "2"])
+    live.start(job("short", 8, speeds=SPEEDS, steps=800))
+    live.wait(2, steps=4)
+    assert (live.gpus("live"), live.state("short")) == (16, ("Running", "Running"))
+    live.exit(live.pods("short")[0])
+    live.wait(2, steps=4)
+    assert names(live)[-1] == "1-3"
+    status = live.status("live")
+    assert (status["attempt"], status["retries"], status["stalls"]) == (1, 0, {"grow": 0.5, "shrink": 0.25})
+    live.assert_still()
+
+
+def test_a_leaver_is_not_deleted_until_the_others_have_let_it_go(live):
+    deaf(live)
+    live.start(job("short", 8, speeds=SPEEDS, steps=800))
+    live.wait(100, steps=2)
+    live.restart()
+    live.settle()
+    assert (len(live.hosts("live")), live.state("live"), live.pods("short")) == (2, ("Running", "Resizing"), [])
+    live.wait(300, steps=2)
+    assert (live.endings("live"), live.status("live")["retries"]) == (["Resized"], 0)
+    assert live.state("short") == ("Running", "Running")
+
+
+def test_when_another_scheduler_takes_rank_0_the_rest_go_on(live):
+    first, second = live.pods("live")
+    nominated = {"phase": "Pending", "nominatedNodeName": first["spec"]["nodeName"]}
+    live.starts = lambda raw: raw["metadata"]["name"] != "urgent"
+    live.api.add("pods", pod("urgent", 8) | {"status": nominated}, NAMESPACE)
+    delete(live, first)
+    assert listed(live.pods("live")[1]) == ["1"]
+    live.stops = lambda _: True
+    live.wait(2, steps=4)
+    assert [each["metadata"]["uid"] for each in live.pods("live")] == [second["metadata"]["uid"]]
+    assert (live.gpus("live"), live.status("live")["attempt"]) == (8, 1)
+    assert len(live.snapshots[-1].reclaim_seconds) == 1
+
+
+def test_a_newcomer_that_fails_costs_neither_the_attempt_nor_a_retry(live):
+    deaf(live)
+    live.nodes("A100", 1, 8)
+    live.settle()
+    live.exit(live.pods("live")[2], 1)
+    live.settle()
+    assert (membership(live.pods("live")[0])["number"], listed(live.pods("live")[0])) == (3, ["0", "1"])
+    live.report = obey
+    live.wait(2, steps=4)
+    assert (names(live), live.state("live")) == (["1-0", "1-1"], ("Running", "Running"))
+    live.assert_still()
+
+
+def test_a_crash_during_a_resize_falls_back_to_the_checkpoint_for_free(live):
+    deaf(live)
+    live.nodes("A100", 1, 8)
+    live.settle()
+    live.exit(live.pods("live")[0], 1)
+    live.wait(10, steps=2)
+    assert (names(live), live.status("live")["retries"]) == (["2-0", "2-1", "2-2"], 0)
+
+
+def test_success_waits_for_a_leaver_that_may_be_saving_the_model(live):
+    deaf(live)
+    live.start(job("short", 8, speeds=SPEEDS, steps=800))
+    (stays,) = live.status("live")["live"]["ranks"]
+    live.exit(live.pods("live")[stays])
+    live.settle()
+    assert live.status("live")["phase"] == "Running"
+    live.exit(live.pods("live")[1 - stays])
+    live.settle()
+    assert live.status("live")["phase"] == "Succeeded"
+
+
+def test_a_finish_while_a_leaver_is_being_deleted_is_no_success(live):
+    deaf(live)
+    first, second = live.pods("live")
+    delete(live, first)
+    live.exit(second)
+    live.settle()
+    assert live.endings("live") == ["Evicted"]
+
+
+def test_after_an_edit_the_next_change_is_a_restart(live):
+    live.edit("live", steps=2 * 10**7)
+    live.nodes("A100", 1, 8)
+    live.wait(2, steps=4)
+    assert names(live) == ["2-0", "2-1", "2-2"]
+
+
+def test_a_script_without_the_runtime_is_not_left_to_train_each_pod_alone(world):
+    world.nodes("A100", 2, 8)
+    world.start(job("live", 16, resumable=True, liveResize=True, backoffLimit=0))
+    world.wait(1000, steps=2)
+    assert world.status("live")["phase"] == "Failed"
+    assert "rota's runtime" in world.status("live")["message"]
+
+
+def test_a_slow_worker_is_replaced_live(live):
+    slow = live.pods("live")[1]
+    live.edit_node(slow["spec"]["nodeName"], {"metadata": {"labels": {"hot": "yes"}}})
+    live.report = lambda raw: obey(raw, f'rota_slow_worker{{pod="{slow["metadata"]["name"]}"}} 1\n')
+    live.wait(12, steps=24)
+    live.nodes("A100", 1, 8)
+    live.wait(2, steps=4)
+    assert names(live) == ["1-0", "1-2"]
+    assert slow["spec"]["nodeName"] not in live.hosts("live")
+
+
+def test_a_slow_worker_restarts_a_job_only_if_there_is_a_better_place(world):
+    world.nodes("A100", 2, 8)
+    world.start(job("fixed", 16, resumable=True))
+    slow = world.pods("fixed")[1]
+    world.report = lambda _: f'rota_steps_completed 1\nrota_slow_worker{{pod="{slow["metadata"]["name"]}"}} 1\n'
+    world.wait(30, steps=3)
+    assert world.status("fixed")["attempt"] == 1
+    world.nodes("A100", 1, 8)
+    world.wait(30, steps=3)
+    assert world.endings("fixed") == ["Moved"]
+    assert slow["spec"]["nodeName"] not in world.hosts("fixed")
+
+
+def test_an_opportunistic_job_gives_way_even_before_it_has_started(world):
+    world.nodes("A100", 1, 8)
+    world.starts = lambda raw: "filler" not in raw["metadata"]["name"]
+    world.start(job("filler", 8, resumable=True, **{"class": "Opportunistic"}))
+    world.start(job("owner", 8))
+    assert (world.state("owner")[0], world.endings("filler")) == ("Running", ["Preempted"])
