@@ -147,6 +147,7 @@ def test_text_that_looks_like_a_number_stays_text():
         ([batch_job(trainer("python", resources={"limits": {"cpu": "lots"}}))], [], "limits.cpu"),
         ([batch_job(trainer("python"))], ["--gpus", "4:2"], "not a range"),
         ([{"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job"}], [], "only Job of batch.volcano.sh"),
+        ([batch_job(trainer("a", volumeMounts=[{"name": "data", "mountPath": "/d"}]))], [], "volume data"),
         (["just words"], [], "no `kind`"),
     ],
 )

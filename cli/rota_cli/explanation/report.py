@@ -91,7 +91,7 @@ class Explanation:
             str(option.gpus),
             f"{option.steps_per_second:.3g}" if option.steps_per_second else "unknown",
             duration(option.seconds_left),
-            "" if hours is None else f"{hours:,.1f}",
+            "" if hours is None else f"{hours:,.2f}",
             "" if option.cost is None else f"{option.cost:,.2f}",
             _plan(option.plan) if option.plan else "",
         )

@@ -142,6 +142,8 @@ def _range(template: Json, wiring: Wiring, least: int, most: int) -> Json:
 
 def _one_template(gang: Gang) -> Json:
     first, *others = gang.roles
+    for role in others:
+        trainer_of(role.template)["name"] = trainer_of(first.template)["name"]
     templates = [_cleaned(role.template, gang.notes) for role in gang.roles]
     for role, template in zip(others, templates[1:], strict=True):
         if path := _difference(templates[0]["spec"], template["spec"], "spec"):
@@ -182,6 +184,9 @@ def _difference(one: object, other: object, path: str) -> str | None:
 def _check(spec: Json) -> None:
     if lacking := [each["name"] for each in containers(spec["template"]) if not each.get("image")]:
         raise Unconvertible(f"container {lacking[0]} has no image")
+    mounted = {mount["name"] for each in containers(spec["template"]) for mount in each.get("volumeMounts", ())}
+    if absent := mounted - {volume["name"] for volume in spec["template"]["spec"].get("volumes", ())}:
+        raise Unconvertible(f"the volume {min(absent)} is mounted, but missing from the pod's volumes")
     try:
         read_workload("imported", TrainingJobSpec.model_validate(spec), Settings.model_construct())
     except ValidationError as error:
