@@ -1,0 +1,178 @@
+"""Each command, endpoint and policy on a small input, a usual one, and one ten times that. The jobs are synthetic.
+
+Commands run as users run them, in a new process, against the sandbox with the operator at work. `growth` is the time
+at ten times the usual size over that at the usual size: above 10, something grows faster than its input.
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import urllib3
+import yaml
+from kubernetes.aio import config
+
+from benchmarks import harness, planner
+from e2e.builders import job
+from e2e.cluster import wait_for
+from rota_cli.overview.jobs import JobList
+from rota_cli.sandbox.bundled import EXAMPLES
+from rota_cli.sandbox.lifecycle import Sandbox
+from rota_scheduler.codec import read_snapshot
+from rota_scheduler.extender.client import ExtenderClient
+from rota_scheduler.planner import plan
+from rota_scheduler.snapshot import PolicyName, Snapshot
+
+SIZES = {"small": 20, "usual": 500, "tenfold": 5000}
+"""In jobs. The cluster has a node for every ten; a trace has a fifth as many jobs, and an imported file a tenth."""
+REPEATS = 2
+VALUES = ("config.progressSeconds=10", "config.statusSeconds=30", "plainPods.namespaces={*}")
+SPEEDS = {(name, 8): speed for name, speed in (("A100", 6.0), ("V100", 2.5))}
+Timings = dict[str, dict[str, float]]
+
+
+def best_of(call: Callable[[], object]) -> dict[str, float]:
+    def once() -> float:
+        began = time.perf_counter()
+        call()
+        return time.perf_counter() - began
+
+    return {"seconds": min(once() for _ in range(REPEATS))}
+
+
+def command(folder: Path, kubeconfig: Path, line: str) -> dict[str, float]:
+    """Its output is left in the file `out`."""
+    usage = []
+
+    def run() -> None:
+        arguments = [Path(sys.executable).with_name("rota"), *line.split()]
+        env = os.environ | {"KUBECONFIG": str(kubeconfig)}
+        with (folder / "out").open("w") as out, (folder / "errors").open("w") as errors:
+            process = subprocess.Popen(arguments, cwd=folder, env=env, stdout=out, stderr=errors)
+        _, status, used = os.wait4(process.pid, 0)
+        process.returncode = status
+        assert status == 0, (folder / "errors").read_text()
+        usage.append(used.ru_utime + used.ru_stime)
+
+    return best_of(run) | {"cpuSeconds": min(usage)}
+
+
+def grow(sandbox: Sandbox, had: int, jobs: int) -> str:
+    """Returns the name of a job that runs, once the operator has dealt with all."""
+    nodes = (jobs - had) // 20
+    sandbox.add_nodes(f"A100={nodes}x8,V100={nodes}x8")
+    new = (job(f"job-{at}", 8, speeds=SPEEDS, steps=10**6 + at) for at in range(had, jobs))
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda manifest: sandbox.api.create(manifest, "default"), new))
+
+    def settled() -> str | None:
+        time.sleep(jobs / 2000)
+        listed = msgspec.convert({"items": sandbox.api.items("TrainingJob")}, JobList).items
+        phases = {each.status and each.status.phase: each.metadata.name for each in listed}
+        return phases["Running"] if phases.keys() == {"Running", "Waiting"} else None
+
+    return str(wait_for(settled, timeout=1200))
+
+
+def write_inputs(folder: Path, jobs: int) -> None:
+    (folder / "job.yaml").write_text(yaml.safe_dump(job("new", (2, 16), speeds=SPEEDS, steps=1000)))
+    (folder / "old.yaml").write_text("---\n".join([(EXAMPLES / "import/pytorchjob.yaml").read_text()] * (jobs // 10)))
+    rows = (f"j{at},{at * 600},m,{2 ** (at % 3)},{20_000 + at % 7 * 9_000}" for at in range(jobs // 5))
+    (folder / "trace.csv").write_text("\n".join(["name,arrival,model,gpus,steps", *rows]))
+    speeds = (f"m,{name},{gpus},{speed * gpus / 8}" for (name, _), speed in SPEEDS.items() for gpus in (1, 2, 4))
+    (folder / "speeds.csv").write_text("\n".join(["model,gpuType,gpus,stepsPerSecond", *speeds]))
+
+
+def time_commands(sandbox: Sandbox, folder: Path, running: str) -> Timings:
+    run = partial(command, folder, sandbox.folder.kubeconfig)
+    lines = {
+        "--help": "--help",
+        "status": "status",
+        "status -o json": "status -o json",
+        "explain JOB": f"explain {running}",
+        "explain -f": "explain -f job.yaml",
+        "logs": f"logs {running}",
+        "resume": f"resume {running}",
+        "import": "import old.yaml",
+        "simulate": "simulate trace.csv --throughputs speeds.csv --nodes A100=8x8,V100=8x8 --json",
+        "snapshot": "snapshot",
+    }
+    timings = {f"rota {name}": run(line) for name, line in lines.items()}
+    (folder / "out").rename(folder / "snapshot.json")
+    return timings | {"rota plan": run("plan snapshot.json")}
+
+
+def time_endpoints(sandbox: Sandbox, snapshot: Snapshot) -> Timings:
+    def call(port: int, path: str, body: object = None) -> None:
+        answer = urllib3.request("POST" if body else "GET", f"http://127.0.0.1:{port}{path}", json=body, timeout=60)
+        assert answer.status == 200, answer.data
+
+    async def ask_for_plan() -> None:
+        api = await config.new_client_from_config(str(sandbox.folder.kubeconfig))
+        async with api, ExtenderClient(f"https://127.0.0.1:{ports['plan']}", api, "rota-system") as extender:
+            await extender.plan(snapshot)
+
+    ports, operator = sandbox.component("extender").ports, sandbox.component("operator").ports["metrics"]
+    pod = {"metadata": {"namespace": "default", "annotations": {"rota.dev/throughput": '{"A100": 2}'}}, "spec": {}}
+    arguments = {"Pod": pod, "NodeNames": [node.name for node in snapshot.nodes]}
+    return {
+        "POST /v1/plan": best_of(lambda: asyncio.run(ask_for_plan())),
+        "POST /filter": best_of(lambda: call(ports["hooks"], "/filter", arguments)),
+        "POST /prioritize": best_of(lambda: call(ports["hooks"], "/prioritize", arguments)),
+        "GET /metrics, extender": best_of(lambda: call(ports["metrics"], "/metrics")),
+        "GET /metrics, operator": best_of(lambda: call(operator, "/metrics")),
+    }
+
+
+def time_policies(jobs: int) -> Timings:
+    """Each repeat has new jobs, so that nothing is answered from a cache."""
+    nodes, timings = tuple(planner.cluster(2 * jobs)), {}
+    for seed, policy in enumerate(PolicyName):
+        loads = [tuple(planner.elastic_jobs(jobs, seed=seed * REPEATS + at)) for at in range(REPEATS)]
+        timings[f"policy {policy}"] = best_of(
+            partial(lambda loads, p: plan(Snapshot(nodes, loads.pop(), p)), loads, policy)
+        )
+    return timings
+
+
+def measure(_: Path) -> dict[str, Any]:
+    timed: dict[str, Timings] = {size: time_policies(jobs) for size, jobs in SIZES.items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, had = Path(scratch), 0
+        sandbox = Sandbox(folder / "sandbox", tied=True)
+        sandbox.up("", VALUES)
+        try:
+            for size, jobs in SIZES.items():
+                running, had = grow(sandbox, had, jobs), jobs
+                write_inputs(folder, jobs)
+                timed[size] |= time_commands(sandbox, folder, running)
+                timed[size] |= time_endpoints(sandbox, read_snapshot((folder / "snapshot.json").read_bytes()))
+        finally:
+            sandbox.down()
+    rows = [
+        {"interface": name, **{f"{size}Seconds": timed[size][name]["seconds"] for size in SIZES}}
+        | {"growth": timed["tenfold"][name]["seconds"] / timed["usual"][name]["seconds"]}
+        | {f"{size}CpuSeconds": timed[size][name].get("cpuSeconds", "") for size in ("usual", "tenfold")}
+        for name in timed["usual"]
+    ]
+    harness.table(f"With {', '.join(f'{jobs:,}' for jobs in SIZES.values())} jobs", rows)
+    largest = timed["tenfold"]
+    return {
+        "helpSeconds": largest["rota --help"]["seconds"],
+        "statusSeconds": largest["rota status"]["seconds"],
+        "worstGrowth": max(row["growth"] for row in rows),
+        "interfaces": rows,
+    }
+
+
+if __name__ == "__main__":
+    harness.run(measure, __doc__)
