@@ -8,6 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from rota_operator import metrics
+from rota_operator.autoscaling.placeholders import Placeholders
 from rota_operator.clock import Clock, since
 from rota_operator.cycle import Cycle, Planner
 from rota_operator.health import Health
@@ -35,7 +36,11 @@ class Control:
             lambda _: cycle.profiles.save(api),
         )
         """Each does a bounded piece of work at every tick, except during a burst of new jobs."""
-        self.duties: tuple[Chore, ...] = (lambda now: cycle.queue_usage.save(api, now), self._inform)
+        self.duties: tuple[Chore, ...] = (
+            lambda now: cycle.queue_usage.save(api, now),
+            Placeholders(api, view, cycle, planner, settings).keep,
+            self._inform,
+        )
         """The same, without the exception."""
 
     async def run(self, health: Health) -> None:
@@ -83,7 +88,11 @@ class Control:
                 if self._view.fresh and (chore in self.duties or not self.cycle.writer.in_burst(self._clock())):
                     await chore(self._clock())
             except Exception as error:
-                log.warning("A chore failed", extra={"error": str(error)}, exc_info=not isinstance(error, ApiError))
+                log.warning(
+                    "A chore failed",
+                    extra={"error": str(error)},
+                    exc_info=not isinstance(error, ApiError | ExtenderError),
+                )
 
     async def _inform(self, now: datetime) -> None:
         self.cycle.writer.tick(now)

@@ -50,6 +50,8 @@ class Cycle:
         self.queue_usage = QueueUsage(view, settings)
         self._queues = QueueTree({})
         self._planned_at = self._plan_at = self._plan_after = LONG_AGO
+        self.decision: tuple[datetime, Snapshot, Plan] | None = None
+        """With autoscaling, the latest plan that was followed, until a forecast takes it."""
 
     async def run(self) -> bool:
         """Whether a plan was made and followed."""
@@ -69,6 +71,7 @@ class Cycle:
             view.wake(replan=True)
             return False
         view.replan |= rations.wasted()
+        self.decision = (now, snapshot, plan) if self._settings.autoscaling else None
         self._account(plan, self._follow_jobs(self._clock()), now)
         return True
 

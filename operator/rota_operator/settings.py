@@ -45,6 +45,10 @@ class Settings(BaseSettings):
     freeze: bool = False
     observe_only: bool = False
     """Plan and report, but start no job and touch no pod."""
+    autoscaling: bool = False
+    """Show waiting jobs to a node autoscaler."""
+    placeholder_image: str = "registry.k8s.io/pause:3.10"
+    placeholder_priority_class: str | None = None
 
     start_timeout_seconds: Interval = 900.0
     unschedulable_seconds: Interval = 30.0

@@ -98,7 +98,7 @@ class FakeApi:
     def _create(self, plural, body, namespace):
         if (namespace, body["metadata"].get("name")) in self.objects[plural]:
             raise ApiError(409, f"{plural} {body['metadata']['name']} already exists")
-        if plural == "pods":
+        if plural == "pods" and JOB_LABEL in body["metadata"]["labels"]:
             self._check_promises(body, namespace)
         return self.add(plural, body, namespace)
 

@@ -1,6 +1,6 @@
 """The four custom resources."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -9,10 +9,12 @@ from rota_operator.api.base import (
     Column,
     Conditions,
     Count,
+    Degree,
     Model,
     ObjectName,
     Resource,
     Time,
+    TypeName,
     Weight,
     rules,
 )
@@ -57,6 +59,32 @@ class TrainingJob(Resource):
     status: TrainingJobStatus = Field(default_factory=TrainingJobStatus)
 
 
+class Taint(Model):
+    key: Annotated[str, Field(min_length=1, max_length=317)]
+    """As in the node's `spec.taints`."""
+    value: Annotated[str, Field(max_length=63)] = ""
+    """Its value, if it has one."""
+    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] = "NoSchedule"
+    """What it does to pods that do not tolerate it."""
+
+
+class NodeShape(Model):
+    gpus: Degree
+    """Of one node."""
+    cpus: Amount | None = None
+    """What one node has for workers. The default is enough."""
+    memory_gib: Amount | None = Field(default=None, alias="memoryGiB")
+    """The same for host memory."""
+    resources: Annotated[dict[TypeName, Amount], Field(max_length=16)] = Field(default_factory=dict)
+    """Extended resources of one node, such as RDMA devices."""
+    labels: Annotated[dict[str, str], Field(max_length=64)] = Field(default_factory=dict)
+    """Labels beyond `nodeSelector` that jobs select by, and the cloud's spot label."""
+    taints: Annotated[tuple[Taint, ...], Field(max_length=16)] = ()
+    """The taints that a new node keeps."""
+    max_count: Count | None = None
+    """The most nodes of this type. Once it has them, waiting jobs grow another pool."""
+
+
 class GPUTypeSpec(Model):
     node_selector: Annotated[dict[str, str], Field(max_length=32)] = Field(default_factory=dict)
     """Nodes with these labels have this type. Without it, the object describes the types that its name matches."""
@@ -70,6 +98,15 @@ class GPUTypeSpec(Model):
     """Gigabytes a second between nodes."""
     host_gbps: Bandwidth | None = None
     """Gigabytes a second between a GPU and host memory."""
+    nodes: NodeShape | None = None
+    """The nodes that an autoscaler adds for `nodeSelector`. A pool that may be empty needs it."""
+
+    model_config = rules(
+        (
+            "!has(self.nodes) || (has(self.nodeSelector) && size(self.nodeSelector) > 0)",
+            "nodes needs a nodeSelector, by which the autoscaler finds the pool",
+        )
+    )
 
 
 class GPUType(Resource):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 
 from rota_operator.api.resources import GPUType
-from rota_operator.view.nodes import Node
+from rota_operator.view.nodes import PRODUCT_LABEL, Node
 from rota_scheduler import gpu_names, snapshot
 
 TYPE_LABELS = (
-    "nvidia.com/gpu.product",
+    PRODUCT_LABEL,
     "cloud.google.com/gke-accelerator",
     "k8s.amazonaws.com/accelerator",
     "karpenter.k8s.aws/instance-gpu-name",
@@ -24,7 +24,7 @@ class GpuTypes:
         memory_mib: dict[str, list[int]] = {}
         for node in nodes:
             if node.gpus:
-                name = self.of_node[node.name] = self._type_of(node.labels)
+                name = self.of_node[node.name] = node.gpu_slice or self._type_of(node.labels)
                 label = node.labels.get(MEMORY_LABEL, "")
                 memory_mib.setdefault(name, []).extend([int(label[:12])] if label.isdecimal() else [])
         self.described = tuple(self._describe(name, min(memory_mib[name], default=None)) for name in sorted(memory_mib))
@@ -38,6 +38,6 @@ class GpuTypes:
     def _describe(self, name: str, labelled_mib: int | None) -> snapshot.GpuType:
         for key, declared in self._declared:
             if key == name or (not declared.spec.node_selector and gpu_names.matches(key, name)):
-                facts = declared.spec.model_dump(exclude={"node_selector"})
+                facts = declared.spec.model_dump(exclude={"node_selector", "nodes"})
                 return snapshot.GpuType(name, **facts | {"memory_mib": declared.spec.memory_mib or labelled_mib})
         return snapshot.GpuType(name, labelled_mib)

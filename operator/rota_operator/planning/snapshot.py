@@ -11,6 +11,7 @@ from rota_operator.clock import since
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.records import to_planner
 from rota_operator.jobs.workload import Workload
+from rota_operator.planning.capacity import with_capacity_rules
 from rota_operator.planning.constraints import Surroundings
 from rota_operator.planning.gpu_types import GpuTypes
 from rota_operator.planning.ledger import Ledger, gpus_of
@@ -48,7 +49,7 @@ def take_snapshot(
     gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), _label_keys(jobs)
     unexplained = (key for key in jobs if view.jobs[key].explained != view.jobs[key].milestone)
     view.churn.note({node.name: node.gpus - view.foreign_use(node.name)[0] for node in nodes if node.ready}, now)
-    return snapshot.Snapshot(
+    taken = snapshot.Snapshot(
         nodes=tuple(_node(node, view, ledger, jobs, gpu_types, label_keys, settings, now) for node in nodes),
         jobs=tuple(jobs.values()),
         policy=settings.policy,
@@ -58,6 +59,7 @@ def take_snapshot(
         reclaim_seconds=tuple(view.churn.reclaim_seconds),
         explain=tuple(islice(unexplained, EXPLAINED_A_PLAN)),
     )
+    return with_capacity_rules(taken, view.nodes)
 
 
 def _jobs(view: View, queues: set[str], rations: Rations, profiles: Profiles, now: datetime) -> dict[str, snapshot.Job]:

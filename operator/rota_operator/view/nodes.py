@@ -21,6 +21,10 @@ SPOT_LABELS = {
     "karpenter.sh/capacity-type": "spot",
     "kubernetes.azure.com/scalesetpriority": "spot",
 }
+_SHARING_LABELS = ("nvidia.com/gpu.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy")
+_PARTITION_LABEL = "cloud.google.com/gke-gpu-partition-size"
+SLICE_LABELS = (*_SHARING_LABELS, _PARTITION_LABEL)
+PRODUCT_LABEL = "nvidia.com/gpu.product"
 
 
 class Node(Struct, frozen=True, gc=False):
@@ -40,6 +44,17 @@ class Node(Struct, frozen=True, gc=False):
     @property
     def spot(self) -> bool:
         return not self.labels.items().isdisjoint(SPOT_LABELS.items())
+
+    @property
+    def gpu_slice(self) -> str | None:
+        """What each unit of the GPU resource is, where it is less than a GPU. The name leaves out the GPU's model."""
+        product, strategies = self.labels.get(PRODUCT_LABEL, ""), {self.labels.get(key) for key in _SHARING_LABELS}
+        if "mps" in strategies:
+            return "mps-slice"
+        if product.endswith("-SHARED") or strategies - {None, "none"}:
+            return "time-slice"
+        profile = product.partition("-MIG-")[2] or self.labels.get(_PARTITION_LABEL)
+        return f"MIG-{profile}" if profile else None
 
 
 def read_node(raw: Json, gpu_resource: str) -> Node:

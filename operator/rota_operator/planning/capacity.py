@@ -1,0 +1,79 @@
+"""Keeps jobs off capacity that would harm them: slices of GPUs, and spot nodes where a job can't resume.
+
+The planner knows neither notion. They reach it as node labels and as requirements of the jobs.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import msgspec
+from msgspec.structs import replace
+
+from rota_operator.api.names import PREFIX
+from rota_operator.view import nodes
+from rota_scheduler import gpu_names
+from rota_scheduler.fleet import Fleet
+from rota_scheduler.snapshot import Constraints, Job, Node, Requirement, Snapshot
+
+SLICE_LABEL = f"{PREFIX}slice"
+SPOT_LABEL = f"{PREFIX}spot"
+
+
+def with_capacity_rules(snapshot: Snapshot, known: Mapping[str, nodes.Node]) -> Snapshot:
+    marked = tuple(_marked(node, known[node.name]) if node.name in known else node for node in snapshot.nodes)
+    rules = _Rules(replace(snapshot, nodes=marked))
+    if not (rules.slice_types or rules.any_spot):
+        return snapshot
+    return replace(snapshot, nodes=marked, jobs=tuple(map(rules.applied, snapshot.jobs)))
+
+
+def _marked(node: Node, known: nodes.Node) -> Node:
+    marks = {SPOT_LABEL: "true"} if known.spot else {}
+    marks |= {SLICE_LABEL: node.gpu_type} if known.gpu_slice else {}
+    return replace(node, labels=node.labels | marks) if marks and node.gpus else node
+
+
+class _Rules:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self.slice_types = sorted({node.gpu_type for node in snapshot.nodes if SLICE_LABEL in node.labels})
+        self.any_spot = any(SPOT_LABEL in node.labels for node in snapshot.nodes)
+        self._steady_gpus: dict[bytes, int] = {}
+
+    def applied(self, job: Job) -> Job:
+        if not job.gpus.largest:
+            return job
+        # Two slices may be one GPU, and NCCL works neither on that nor across MIG instances.
+        named = job.gpu_types if job.gpus.largest == 1 else ()
+        unwanted = tuple(kind for kind in self.slice_types if not any(gpu_names.matches(n, kind) for n in named))
+        if unwanted:
+            job = _requiring(job, Requirement(SLICE_LABEL, "NotIn", unwanted))
+        if self.any_spot and not (job.resumable or job.current or job.out_of_memory):
+            steady = _requiring(job, Requirement(SPOT_LABEL, "DoesNotExist"))
+            job = steady if self._largest_pool(steady) >= job.gpus.min else job
+        return job
+
+    @cached_property
+    def _fleet(self) -> Fleet:
+        return Fleet(self._snapshot)
+
+    def _largest_pool(self, job: Job) -> int:
+        """The most GPUs of one type, busy or not, that the job could have."""
+        unable = {row.gpu_type for row in job.throughput if not row.steps_per_second}
+        key = msgspec.json.encode((job.constraints, job.gpu_types, sorted(unable)))
+        if key not in self._steady_gpus:
+            fleet = self._fleet
+            gpus = fleet.by_pool(fleet.gpus * fleet.eligible(job.constraints or Constraints()))
+            wanted = self._pools(job.gpu_types) if job.gpu_types else set(range(len(gpus)))
+            self._steady_gpus[key] = max((int(gpus[pool]) for pool in wanted - self._pools(unable)), default=0)
+        return self._steady_gpus[key]
+
+    def _pools(self, names: Iterable[str]) -> set[int]:
+        return {pool for name in names for pool in self._fleet.pools_named(name)}
+
+
+def _requiring(job: Job, requirement: Requirement) -> Job:
+    own = job.constraints or Constraints()
+    # An empty term admits no node, and has to stay so.
+    terms = tuple(term and (*term, requirement) for term in own.node_affinity) or ((requirement,),)
+    return replace(job, constraints=replace(own, node_affinity=terms))
