@@ -79,7 +79,77 @@ spec:
                 x-kubernetes-validations:
                 - rule: self >= 0.001
                   message: must be at least 0.001
+              nodes:
+                properties:
+                  gpus:
+                    description: Of one node.
+                    maximum: 65536
+                    minimum: 1
+                    type: integer
+                  cpus:
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                    description: What one node has for workers. The default is enough.
+                  memoryGiB:
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                    description: The same for host memory.
+                  resources:
+                    additionalProperties:
+                      maximum: 1000000000000000
+                      minimum: 0
+                      type: number
+                    description: Extended resources of one node, such as RDMA devices.
+                    maxProperties: 16
+                    type: object
+                  labels:
+                    additionalProperties:
+                      type: string
+                    description: Labels beyond `nodeSelector` that jobs select by, and the cloud's spot label.
+                    maxProperties: 64
+                    type: object
+                  taints:
+                    description: The taints that a new node keeps.
+                    items:
+                      properties:
+                        key:
+                          description: As in the node's `spec.taints`.
+                          maxLength: 317
+                          minLength: 1
+                          type: string
+                        value:
+                          default: ''
+                          description: Its value, if it has one.
+                          maxLength: 63
+                          type: string
+                        effect:
+                          default: NoSchedule
+                          description: What it does to pods that do not tolerate it.
+                          enum:
+                          - NoSchedule
+                          - PreferNoSchedule
+                          - NoExecute
+                          type: string
+                      required:
+                      - key
+                      type: object
+                    maxItems: 16
+                    type: array
+                  maxCount:
+                    maximum: 65536
+                    minimum: 0
+                    type: integer
+                    description: The most nodes of this type. Once it has them, waiting jobs grow another pool.
+                required:
+                - gpus
+                type: object
+                description: The nodes that an autoscaler adds for `nodeSelector`. A pool that may be empty needs it.
             type: object
+            x-kubernetes-validations:
+            - message: nodes needs a nodeSelector, by which the autoscaler finds the pool
+              rule: '!has(self.nodes) || (has(self.nodeSelector) && size(self.nodeSelector) > 0)'
         required:
         - spec
         type: object

@@ -14,7 +14,6 @@ from rota_operator.api.base import (
     ObjectName,
     Resource,
     Time,
-    TypeName,
     Weight,
     rules,
 )
@@ -75,7 +74,7 @@ class NodeShape(Model):
     """What one node has for workers. The default is enough."""
     memory_gib: Amount | None = Field(default=None, alias="memoryGiB")
     """The same for host memory."""
-    resources: Annotated[dict[TypeName, Amount], Field(max_length=16)] = Field(default_factory=dict)
+    resources: Annotated[dict[str, Amount], Field(max_length=16)] = Field(default_factory=dict)
     """Extended resources of one node, such as RDMA devices."""
     labels: Annotated[dict[str, str], Field(max_length=64)] = Field(default_factory=dict)
     """Labels beyond `nodeSelector` that jobs select by, and the cloud's spot label."""
