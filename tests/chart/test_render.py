@@ -96,7 +96,7 @@ def test_the_schema_lists_the_planners_policies():
 
 
 def test_the_processes_read_every_variable_that_the_chart_sets(default):
-    for name, settings in (("extender", ExtenderSettings),):
+    for name, settings in (("extender", ExtenderSettings), ("operator", OperatorSettings)):
         assert set(environment(containers(default)[name])) <= {
             f"ROTA_{field.upper()}" for field in settings.model_fields
         }
