@@ -16,7 +16,7 @@ import torch.distributed as dist
 from benchmarks import harness, training_steps
 from benchmarks.gangs import Workers, append_line, finish, read_lines, wait_for
 
-GLOBAL_BATCH = 32
+GLOBAL_BATCH = 48
 WIDTHS = (96, 1024)
 STEPS_AT_A_SIZE = 8
 

@@ -29,8 +29,9 @@ def has_batch_statistics(model: nn.Module) -> bool:
 
 def disable_cache(model: nn.Module) -> None:
     """A Hugging Face model's key-value cache expects every layer to run exactly once."""
-    if hasattr(config := getattr(model, "config", None), "use_cache"):
-        config.use_cache = False  # type: ignore[union-attr]
+    for module in model.modules():  # A decoder may have a configuration of its own.
+        if hasattr(config := getattr(module, "config", None), "use_cache"):
+            config.use_cache = False  # type: ignore[union-attr]
 
 
 def recompute(model: nn.Module, stacks: list[Stack]) -> None:
