@@ -1,5 +1,6 @@
 """What the operator and torchrun tell a worker. docs/worker-contract.md lists the variables."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Self
@@ -21,6 +22,12 @@ def number(name: str, default: int = 0) -> int:
     if not value.isdecimal():
         raise RotaError(f"{name} must be a whole number, not {value!r}")
     return int(value)
+
+
+def batch_to_run(global_batch: int) -> int:
+    """All of it, except under the probe, which runs one process's share."""
+    processes = os.environ.get("ROTA_WORLD_SIZE", "") if os.environ.get("ROTA_PROBE") else ""
+    return math.ceil(global_batch / max(1, int(processes))) if processes.isdecimal() else global_batch
 
 
 @dataclass(frozen=True, kw_only=True)

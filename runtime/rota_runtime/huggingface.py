@@ -50,7 +50,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         devices.limit_gpu_memory()
         self._gang = Gang(args.device)
         self._gang.join_launched(needs_group=False)
-        self._global_batch = global_batch
+        self._global_batch = global_batch = environment.batch_to_run(global_batch)
         self._saving = Saving(location.run_folder(checkpoint_dir), save_every_seconds, save_every_steps)
         sizes = even_sizes(global_batch, self._gang.size)
         wanted = max(self._plan.accumulation, math.ceil(max(sizes) / args.per_device_train_batch_size))

@@ -63,7 +63,7 @@ class Job:
     ) -> None:
         _check(model, global_batch=global_batch, micro_batch=micro_batch, save_every_steps=save_every_steps)
         self.model = model
-        self.global_batch = global_batch
+        self.global_batch = environment.batch_to_run(global_batch)
         self.plan = plan or Plan.from_environment()
         self.device = devices.claim_device()
         self._micro_batch = micro_batch or global_batch

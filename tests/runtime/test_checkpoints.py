@@ -148,6 +148,18 @@ def test_only_a_job_that_is_not_resumable_may_have_no_checkpoint_folder(monkeypa
     assert not Path("checkpoints").exists()
 
 
+def test_under_the_probe_one_share_runs_and_nothing_is_saved(monkeypatch):
+    monkeypatch.setenv("ROTA_PROBE", "1")
+    monkeypatch.setenv("ROTA_WORLD_SIZE", "4")
+    job = rota.Job(model := nn.Linear(2, 2), 10, checkpoint_dir="run")
+    batches = job.batches(torch.zeros(20, 2), 1, torch.optim.SGD(model.parameters()))
+    batch = next(batches)
+    assert len(batch) == 3
+    job.backward(lambda model, rows: model(rows).mean(), batch)
+    assert list(batches) == []
+    assert not Path("run").exists()
+
+
 def test_saves_also_come_by_the_clock():
     with pytest.raises(ZeroDivisionError):
         train(checkpoint_dir="run", save_every_seconds=0, optimizer=FailsAtStepFour)
