@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from rota_scheduler.performance.plans import best_plans, modelled_speed
-from rota_scheduler.snapshot import Configuration, GpuRange, GpuType, Job, ModelShape, Technique, Throughput
+from rota_scheduler.snapshot import Configuration, GpuRange, GpuType, Job, JobClass, ModelShape, Technique, Throughput
 from rota_scheduler.terms import Assignment, ExecutionPlan, Worker
 
 A100, V100 = GpuType("NVIDIA-A100-SXM4-80GB"), GpuType("Tesla-V100-SXM2-16GB")
@@ -155,3 +155,15 @@ def test_every_plan_is_declared_and_runnable(shape, techniques, sizes, speed, gp
         if plan.pipeline > 1:
             assert plan.pipeline <= min(shape.layers, plan.accumulation)
             assert shape.global_batch % (plan.data * plan.accumulation) == 0
+
+
+def test_a_guaranteed_job_leaves_the_plan_it_asked_for_only_for_one_known_to_be_as_fast():
+    plain, sharded = ExecutionPlan(data=8), ExecutionPlan(data=8, zero=2)
+    listed = tuple(Configuration("A100", 8, plan) for plan in (plain, sharded))
+    modelled = job(configurations=listed, requested=listed[0])
+    gain = fastest(modelled, 8).steps_per_second / modelled_speed(modelled, A100, 8, plain, 8)
+    assert 1 < gain < 1.15
+    assert fastest(replace(modelled, job_class=JobClass.GUARANTEED), 8).plan == plain
+
+    rows = (Throughput("A100", 8, 5.0, 1, plain), Throughput("A100", 8, 5.2, 1, sharded))
+    assert fastest(replace(modelled, job_class=JobClass.GUARANTEED, measured=rows), 8).plan == sharded

@@ -87,15 +87,18 @@ class Estimator:
         x = Layouts.of(layouts)
         speeds = 1 / self.model.seconds(self.gpu, x)
         if self._known:
-            for index, (plan, nodes, cpus, _) in enumerate(layouts):
-                known = self._known.get(Layout(plan, nodes, cpus)) or self._known.get(Layout(plan, nodes, 0))
-                if known:
-                    speeds[index] = known
+            for index, layout in enumerate(layouts):
+                speeds[index] = self.given_speed(layout) or speeds[index]
         for row in self._cannot_run:
             for index in np.flatnonzero((x.gpus == row.gpus) & (x.nodes >= (row.nodes or 1))).tolist():
                 if row.plan is None or _family(row.plan) == _family(layouts[index].plan):
                     speeds[index] = 0
         return speeds
+
+    def given_speed(self, layout: Layout) -> float | None:
+        """As measured or declared, with no help from the model."""
+        plan, nodes, cpus, _ = layout
+        return self._known.get(Layout(plan, nodes, cpus)) or self._known.get(Layout(plan, nodes, 0))
 
     def default_plan(self, gpus: int) -> ExecutionPlan:
         """What a row or a request that names no plan is taken to mean: the choice with nothing measured."""

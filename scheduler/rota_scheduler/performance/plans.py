@@ -9,16 +9,19 @@ from typing import NamedTuple
 import numpy as np
 
 from rota_scheduler.arrays import Floats
+from rota_scheduler.gpu_names import matches
 from rota_scheduler.performance.estimator import Estimator, Facts, estimator
 from rota_scheduler.performance.layouts import Layout, gpus_of
 from rota_scheduler.performance.memory import offloaded_bytes
-from rota_scheduler.snapshot import GpuType, Job
+from rota_scheduler.snapshot import Configuration, GpuType, Job, JobClass
 from rota_scheduler.terms import ExecutionPlan, Resources
 
 _MOST_CPUS_PER_GPU = 12
 _NODE_CPU_SHARE = 0.9
 """Of a node's CPUs, what offloading may ask for: the rest is for its other pods."""
 _SAME_SPEED = 0.99
+_PROMISE_MARGIN = 1.15
+"""About three times the step-time model's mean error."""
 
 
 class PlanOption(NamedTuple):
@@ -36,7 +39,10 @@ def best_plans(
 ) -> tuple[PlanOption, ...]:
     """For each size the fastest plan, those that make do with scattered GPUs or fewer CPUs, and the current one."""
     known = estimator(Facts.of(job), gpu_type, node_gpus)
-    options = _options(known, sizes, _spare_cpus(node_gpus, node_cpus), tuple(job.per_gpu.items()))
+    key, asked = (known, sizes, _spare_cpus(node_gpus, node_cpus), tuple(job.per_gpu.items())), job.requested
+    options = _options(*key)
+    if job.job_class is JobClass.GUARANTEED and asked and matches(asked.gpu_type, gpu_type.name):
+        options = _sure_to_keep_promise(*key, asked)
     current = job.current
     if current is None or current.gpu_type != gpu_type.name or not current.gpus:
         return options
@@ -94,6 +100,33 @@ def _options(
             declared = known.facts.techniques or plan != ExecutionPlan(data=gpus)
             options.append(PlanOption(gpus, spreads[gpus][spread], speed, plan if declared else None, resources))
     return tuple(options)
+
+
+@lru_cache(maxsize=4096)
+def _sure_to_keep_promise(
+    known: Estimator,
+    sizes: tuple[int, ...],
+    spare_cpus: int,
+    per_gpu: tuple[tuple[str, float], ...],
+    asked: Configuration,
+) -> tuple[PlanOption, ...]:
+    """Where only the model says that an option is as fast as the request, and narrowly, the request takes its place."""
+    options = _options(known, sizes, spare_cpus, per_gpu)
+    plan = asked.plan or known.default_plan(asked.gpus)
+    request = Layout(plan, known.node_counts(asked.gpus)[0], known.cpus_per_gpu)
+    promised = _speed(known, request)
+
+    def doubtful(option: PlanOption) -> bool:
+        layout = Layout(option.plan or ExecutionPlan(data=option.gpus), option.max_nodes, known.cpus_per_gpu)
+        proven = layout == request or (known.given_speed(layout) and known.given_speed(request))
+        return not proven and promised <= option.steps_per_second < promised * _PROMISE_MARGIN
+
+    sure = tuple(option for option in options if not doubtful(option))
+    if len(sure) == len(options) or plan not in known.plans(sizes):
+        return options
+    resources = _offload_resources(known.facts, dict(per_gpu), asked.gpus, known.cpus_per_gpu) if plan.offload else None
+    own = PlanOption(asked.gpus, request.nodes, promised, plan if known.facts.techniques else None, resources)
+    return sure if own in sure else tuple(sorted((*sure, own), key=lambda option: option.gpus))
 
 
 def _spreads(node_counts: list[int]) -> tuple[int, int, int]:
