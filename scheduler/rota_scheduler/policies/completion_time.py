@@ -15,21 +15,22 @@ from rota_scheduler.policies.interface import Problem, Valuation
 from rota_scheduler.policies.work import steps_per_gpu_second
 from rota_scheduler.policies.worth import contention, gpu_worth
 
-QUEUEING_WEIGHT = 7.0
+QUEUEING_WEIGHT = 12.0
 """Above 1, since a delay passes on to the jobs that arrive in the meantime."""
-UNSEEN_JOBS = 0.2
+UNSEEN_JOBS = 0.06
 """Even the largest job is taken to delay this many."""
-RANK_SHARPNESS = 1.7
-RANK_DAMPING = 0.2
-SIZE_PREFERENCE = 0.09
-THRIFT = 0.36
+RANK_SHARPNESS = 1.25
+SERVICE_EXPONENT = -0.27
+DURATION_EXPONENT = 0.11
+"""These two favour jobs with little service left, and among them those that more GPUs could not hurry later."""
+THRIFT = 0.48
 """While GPUs are scarce, candidates that waste them are discounted by this power of their efficiency."""
-TOLERATED_UNFAIRNESS = 2.25
-UNFAIRNESS_EXPONENT = 2.0
-INERTIA = 0.064
+TOLERATED_UNFAIRNESS = 2.05
+UNFAIRNESS_EXPONENT = 1.5
+INERTIA = 0.06
 """Even a free restart must gain this much."""
-PAYBACK_SECONDS = 600.0
-PAYBACK_PART = 0.02
+PAYBACK_SECONDS = 750.0
+PAYBACK_PART = 0.01
 """A change must repay its stall within those seconds and this part of the job's remaining time."""
 SLACK_PARITY = 0.98
 OVERDUE_PARITY = 2.0
@@ -42,7 +43,7 @@ GRID = 128
 def value(problem: Problem) -> Valuation:
     """With T_c the time to finish on candidate c, x_c the part of the cluster that c is, and B the later jobs:
 
-    service = min x_c T_c        stake = min T_c (1 + 7 B x_c)        value = urgency stake efficiency_c^thrift / T_c
+    service = min x_c T_c        stake = min T_c (1 + 12 B x_c)        value = urgency stake efficiency_c^thrift / T_c
     """
     rows, count = problem.candidates, len(problem.jobs)
     running_seconds = 1 + problem.work[rows.job] / rows.rate
@@ -55,7 +56,7 @@ def value(problem: Problem) -> Valuation:
     stake = min_by(rows.job, seconds * (1 + QUEUEING_WEIGHT * later[rows.job] * part), count)
     age = floats([job.age_seconds for job in problem.jobs])
     had = floats([job.gpu_seconds for job in problem.jobs])
-    urgency = weight * _unfairness(problem, age + fastest, had) * later**-RANK_DAMPING * service**-SIZE_PREFERENCE
+    urgency = weight * _unfairness(problem, age + fastest, had) * service**SERVICE_EXPONENT * fastest**DURATION_EXPONENT
     efficiency = service[rows.job] / (part * seconds)
     payoff = (urgency * stake)[rows.job] * efficiency ** (THRIFT * contention(rows, problem.capacity))
 

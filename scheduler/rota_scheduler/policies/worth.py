@@ -8,7 +8,7 @@ from rota_scheduler.candidates.table import Candidates
 BIDDING_ROUNDS = 8
 CHOOSINESS = 4
 """A job spends on each type in proportion to this power of the work that it gets for its money there."""
-SPREAD = 1.35
+SPREAD = 1.4
 """Prices are raised to this power. Bids know nothing of gangs or later arrivals, and so understate the best type."""
 
 

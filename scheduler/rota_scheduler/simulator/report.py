@@ -63,7 +63,9 @@ def _distribution(values: Mapping[str, Floats], label: str) -> go.Figure:
     for name, each in values.items():
         share = np.arange(1, len(each) + 1) / max(len(each), 1)
         figure.add_scatter(x=np.sort(each), y=share, name=name, mode="lines", line_shape="hv")
-    return figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete").update_yaxes(tickformat=".0%", range=[0, 1.02])
+    return figure.update_xaxes(type="log", dtick="D2", minorloglabels="complete").update_yaxes(
+        tickformat=".0%", range=[0, 1.02]
+    )
 
 
 def _use(histories: Histories, last_hour: float) -> go.Figure:

@@ -122,7 +122,10 @@ def _from_json(path: Path, text: str) -> Iterator[tuple[str, Measurement]]:
                 raise InvalidInput(f"{path}: {listed} > {key}: the key must read ('model', gpus)")
             gpus, spread = int(job[2]), listed.endswith(_SPREAD)
             if gpus > 1 or not spread:
-                yield spelling(job[1]), Measurement(listed.removesuffix(_SPREAD), gpus, speed, nodes=gpus if spread else 1)
+                yield (
+                    spelling(job[1]),
+                    Measurement(listed.removesuffix(_SPREAD), gpus, speed, nodes=gpus if spread else 1),
+                )
 
 
 def _from_sheet(path: Path, text: str, gpu_types: Sequence[str]) -> Iterator[tuple[str, Measurement]]:
