@@ -8,9 +8,9 @@ from rota_scheduler.arrays import Bools, Floats, floats, max_by
 from rota_scheduler.candidates.table import Candidates
 from rota_scheduler.snapshot import Job
 
-PRIOR_SECONDS = 9000.0
+PRIOR_SECONDS = 4 * 3600.0
 """How long a new job of unknown size is taken to run, at its smallest size on its best GPU type."""
-GROWTH = 0.3
+GROWTH = 0.25
 """Remaining work grows as this power of the service so far. At 1, jobs of like size take turns and all end late."""
 
 
