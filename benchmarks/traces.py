@@ -4,6 +4,7 @@ import json
 import random
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -210,12 +211,17 @@ PARTS = {
 }
 
 
+def measure_part(title: str, data: Path) -> list[Row]:
+    return list(PARTS[title](data))
+
+
 def measure(data: Path) -> dict[str, list[Row]]:
-    results = {}
-    for title, part in PARTS.items():
-        results[title] = list(part(data))
-        harness.table(title, results[title])
-    return results
+    """Two parts at a time. Times are each run's own CPU seconds."""
+    with ProcessPoolExecutor(2) as pool:
+        running = {title: pool.submit(measure_part, title, data) for title in reversed(PARTS)}
+        for title in PARTS:
+            harness.table(title, running[title].result())
+    return {title: running[title].result() for title in PARTS}
 
 
 if __name__ == "__main__":

@@ -23,11 +23,11 @@ RANK_SHARPNESS = 1.25
 SERVICE_EXPONENT = -0.27
 DURATION_EXPONENT = 0.11
 """These two favour jobs with little service left, and among them those that more GPUs could not hurry later."""
-THRIFT = 0.48
+THRIFT = 0.55
 """While GPUs are scarce, candidates that waste them are discounted by this power of their efficiency."""
-TOLERATED_UNFAIRNESS = 2.05
+TOLERATED_UNFAIRNESS = 2.15
 UNFAIRNESS_EXPONENT = 1.5
-INERTIA = 0.06
+INERTIA = 0.08
 """Even a free restart must gain this much."""
 PAYBACK_SECONDS = 750.0
 PAYBACK_PART = 0.01
