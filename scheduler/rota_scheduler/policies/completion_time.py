@@ -84,9 +84,9 @@ def _larger_jobs(service: Floats) -> Floats:
     grid, step = np.linspace(position.min(), position.max() + 1e-3, GRID, retstep=True)
     below, beyond = np.divmod((position - grid[0]) / step, 1)
     mass = sum_by(np.append(below, below + 1).astype(np.int64), np.append(1 - beyond, beyond), GRID)
-    counts = np.interp(position, grid, 1 / (1 + np.exp(grid[:, None] - grid)) @ mass)
-    counts = np.maximum(counts - 0.5, 0)
-    return counts
+    on_grid = 1 / (1 + np.exp(grid[:, None] - grid)) @ mass
+    larger: Floats = np.maximum(np.interp(position, grid, on_grid) - 0.5, 0)
+    return larger
 
 
 def _unfairness(problem: Problem, earliest_end: Floats, had: Floats) -> Floats:
