@@ -113,6 +113,10 @@ def test_large_numbers_reach_the_operator_as_written():
     assert environment(containers(render("config.holdSeconds=86400000"))["operator"])["ROTA_HOLD_SECONDS"] == "86400000"
 
 
+def test_nothing_in_the_chart_intercepts_requests_or_holds_up_a_deletion(default):
+    assert not [each for each in default.values() if "Webhook" in each["kind"] or "finalizers" in each["metadata"]]
+
+
 def test_uninstall_keeps_the_definitions(default):
     definitions = of_kind(default, "CustomResourceDefinition")
     assert len(definitions) == 4

@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
+from prometheus_client import REGISTRY
 
 from e2e.builders import job, pod, template
 from rota_operator.api.names import GPU_RESOURCE
@@ -59,6 +60,18 @@ def test_a_victim_that_never_goes_is_planned_around(world):
     world.wait(200, steps=2)
     world.assert_still()
     assert (world.state("long"), world.hosts("short")) == (("Waiting", "WorkerStuck"), ["a100-1"])
+    assert REGISTRY.get_sample_value("rota_stuck_workers") == 1
+
+
+def test_a_status_names_nothing_of_another_namespace(world):
+    world.nodes("A100", 2, 8)
+    world.start(long_job("victim", 8))
+    world.api.add("pods", pod("secret-pod", 8, nodeName="a100-1"), "secret-team")
+    world.start(short_job("secret-job", gpus=8), namespace="secret-team")
+    world.start(job("patient", 16))
+    assert (world.endings("victim"), world.state("patient")[0]) == (["Preempted"], "Waiting")
+    events = [event for (namespace, _), event in world.api.objects["events"].items() if namespace != "secret-team"]
+    assert events and "secret" not in str([world.status("victim"), world.status("patient"), events])
 
 
 def test_a_job_that_finishes_while_it_is_resized_succeeds_once(world):
