@@ -92,7 +92,9 @@ class PodWriter:
     async def _delete(self, pod: WorkerPod) -> None:
         path = paths.core("pods", pod.namespace, pod.name)
         try:
-            self._view.pod_store.put(await self._api.call("DELETE", path, {"preconditions": {"uid": pod.uid}}))
+            answer = await self._api.call("DELETE", path, {"preconditions": {"uid": pod.uid}})
+            if "resourceVersion" in answer["metadata"]:  # It has none if the pod went while the request was served.
+                self._view.pod_store.put(answer)
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
