@@ -13,9 +13,11 @@ from rota_operator.clock import Clock, since
 from rota_operator.cycle import Cycle, Planner
 from rota_operator.health import Health
 from rota_operator.kube.client import Api, ApiError
+from rota_operator.progress.probing import Prober
 from rota_operator.progress.tracking import ReadReport, Tracker
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
+from rota_operator.writes.claims import sweep
 from rota_scheduler.extender.client import ExtenderError
 
 Chore = Callable[[datetime], Awaitable[None]]
@@ -34,6 +36,7 @@ class Control:
         self.chores: tuple[Chore, ...] = (
             Tracker(view, cycle.profiles, read, settings, clock).poll,
             lambda _: cycle.profiles.save(api),
+            *(() if settings.observe_only else (Prober(api, view, cycle.profiles).poll, lambda _: sweep(api, view))),
         )
         """Each does a bounded piece of work at every tick, except during a burst of new jobs."""
         self.duties: tuple[Chore, ...] = (

@@ -10,6 +10,7 @@ import msgspec
 from rota_operator.api.names import ATTEMPT_LABEL, GPU_RESOURCE, JOB_LABEL, NODE_ANNOTATION
 from rota_operator.clock import after
 from rota_operator.kube.client import ApiError
+from rota_operator.kube.paths import DRA
 from rota_operator.view.requests import pod_amounts
 
 
@@ -73,7 +74,9 @@ class FakeApi:
 
     async def call(self, method, path, body=None, **query):
         await asyncio.sleep(0)
-        parts = path.removeprefix("/api/v1/").removeprefix("/apis/rota.dev/v1alpha1/").split("/")
+        parts = (
+            path.removeprefix("/api/v1/").removeprefix("/apis/rota.dev/v1alpha1/").removeprefix(f"{DRA}/").split("/")
+        )
         namespace = parts[1] if parts[0] == "namespaces" else None
         plural, *rest = parts[2:] if namespace else parts
         body = _wire(body)
@@ -115,7 +118,7 @@ class FakeApi:
         if method == "PATCH":
             return self.edit(plural, raw, body)
         if method == "DELETE":
-            assert "gracePeriodSeconds" not in body
+            assert "gracePeriodSeconds" not in (body or {})
             return self.delete_pod(raw) if plural == "pods" else self.remove(plural, raw)
         return raw
 

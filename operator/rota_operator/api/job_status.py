@@ -201,6 +201,12 @@ class TrainingJobStatus(Model):
     """What admission (LimitRanges, webhooks, runtime classes) adds to the requests of each pod."""
     out_of_memory: Annotated[tuple[Configuration, ...], Field(max_length=MAX_OUT_OF_MEMORY)] = ()
     """Configurations that ran out of GPU memory. They are not chosen again unless the spec's workload changes."""
+    gpu_memory_mib: Amount | None = Field(default=None, alias="gpuMemoryMiB")
+    """What one process needs of a GPU: declared, measured or probed. On a shared GPU it is also the limit."""
+    probe_error: Message | None = None
+    """Why the memory probe failed. The job then gets whole GPUs."""
+    outgrew_share: bool = False
+    """It ran out of memory on a shared GPU, and gets a whole one until its template changes."""
     workload_digest: str | None = None
     """Identifies the template and model that `outOfMemory` is about."""
 

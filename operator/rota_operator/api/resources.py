@@ -10,6 +10,7 @@ from rota_operator.api.base import (
     Conditions,
     Count,
     Degree,
+    Message,
     Model,
     ObjectName,
     Resource,
@@ -23,6 +24,7 @@ from rota_operator.api.job_status import TrainingJobStatus
 from rota_scheduler.snapshot import PolicyName
 
 MAX_MEASUREMENTS = 256
+MAX_SHARED_SPEEDS = 64
 GpusByType = Annotated[dict[str, Count], Field(max_length=64)]
 Bandwidth = Annotated[float, Field(ge=1e-3, le=1e6)]
 
@@ -184,14 +186,27 @@ class Queue(Resource):
     status: QueueStatus = Field(default_factory=QueueStatus)
 
 
+class Probe(Model):
+    digest: str | None = None
+    """Identifies the template that was probed."""
+    reserve_mib: Amount | None = Field(default=None, alias="reserveMiB")
+    """What one process needs of a GPU."""
+    error: Message | None = None
+    """Why the script could not be followed."""
+
+
 class ThroughputProfileSpec(Model):
     measured: Annotated[tuple[Throughput, ...], Field(max_length=MAX_MEASUREMENTS)] = ()
     """The latest speed in each configuration, oldest first."""
     stalls: Stalls | None = None
     """What changes have cost these jobs."""
     gpu_memory_mib: Amount | None = Field(default=None, alias="gpuMemoryMiB")
-    """What one process needs of a GPU."""
-    shared_speeds: Annotated[tuple[SharedSpeed, ...], Field(max_length=64)] = ()
+    """What one process has been seen to take of a GPU, with a margin. It wins over the probe."""
+    memory_digest: str | None = None
+    """Identifies the template that it was seen with."""
+    probe: Probe | None = None
+    """The memory probe's result. Remove it to probe again."""
+    shared_speeds: Annotated[tuple[SharedSpeed, ...], Field(max_length=MAX_SHARED_SPEEDS)] = ()
     """Speeds beside other jobs on one GPU."""
 
 

@@ -6,6 +6,7 @@ from rota_operator.api.job_status import Ending
 from rota_operator.jobs import attempts
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.leftovers import stuck_at, unreachable
+from rota_operator.jobs.memory import note_memory
 from rota_operator.planning.queues import QueueTree
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
@@ -31,7 +32,8 @@ def find_blocker(job: Job, view: View, queues: QueueTree, settings: Settings, no
         return stuck
     missing = next((name for name in job.workload.claims if f"{job.namespace}/{name}" not in view.claims), None)
     no_claim = Why("MissingVolume", f"PersistentVolumeClaim {missing} does not exist") if missing else None
-    return _stuck(job, view, settings, now) or _pause(job, now) or closed or no_claim
+    probing = note_memory(job, view)
+    return _stuck(job, view, settings, now) or _pause(job, now) or closed or no_claim or probing
 
 
 def _stuck(job: Job, view: View, settings: Settings, now: datetime) -> Why | None:

@@ -17,6 +17,7 @@ def environment(
 ) -> list[Json]:
     """rota's variables come first, so that the template's can refer to them as `$(NAME)`."""
     spec, worker, nodes = workload.spec, assignment.workers[rank], len(assignment.workers)
+    memory_mib = job.status.gpu_memory_mib and int(job.status.gpu_memory_mib)
     values: dict[str, object] = {
         "MASTER_ADDR": master,
         "MASTER_PORT": names.MASTER_PORT,
@@ -39,7 +40,8 @@ def environment(
         "ROTA_RESUMABLE": int(spec.resumable),
         "ROTA_STEPS": spec.steps,
         "ROTA_CHECKPOINT_DIR": spec.checkpoint_dir,
-        "ROTA_GPU_MEMORY_MIB": spec.gpu_memory_mib and round(spec.gpu_memory_mib),
+        "ROTA_GPU_MEMORY_MIB": memory_mib,
+        "ROTA_GPU_MEMORY_LIMIT_MIB": memory_mib if worker.device else None,
         **(_plan(assignment.plan) if assignment.plan else {}),
     }
     if workload.is_live(assignment):

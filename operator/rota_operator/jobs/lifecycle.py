@@ -52,7 +52,13 @@ def _take_edit(job: Job, now: datetime) -> None:
     job.update(observed_generation=job.generation, refusal=None, retry_at=None)
     job.ceiling = job.refusal = None
     if job.workload and job.workload.digest != status.workload_digest:
-        job.update(workload_digest=job.workload.digest, out_of_memory=(), avoided_nodes={}, added_resources={})
+        job.update(
+            workload_digest=job.workload.digest,
+            out_of_memory=(),
+            outgrew_share=False,
+            avoided_nodes={},
+            added_resources={},
+        )
 
 
 def _take_refusal(job: Job, now: datetime) -> None:
@@ -113,6 +119,9 @@ def _rule_out_configuration(job: Job) -> bool:
     """Whether that is news, and so the retry is free."""
     assignment, known = job.status.assignment, job.status.out_of_memory
     assert assignment is not None
+    if any(worker.device for worker in assignment.workers):
+        job.update(outgrew_share=True)
+        return True
     failed = Configuration(gpu_type=assignment.gpu_type, gpus=assignment.gpus, plan=assignment.plan)
     if failed in known or len(known) == MAX_OUT_OF_MEMORY:
         return False

@@ -17,9 +17,12 @@ RESUMABLE_GRACE_SECONDS = 120
 _SHM = {"name": "rota-shm", "mountPath": "/dev/shm"}
 
 
+def reference(job: Job) -> Json:
+    return {"apiVersion": names.API_VERSION, "kind": "TrainingJob", "name": job.name, "uid": job.uid}
+
+
 def owner_reference(job: Job) -> Json:
-    identity = {"apiVersion": names.API_VERSION, "kind": "TrainingJob", "name": job.name, "uid": job.uid}
-    return identity | {"controller": True, "blockOwnerDeletion": True}
+    return reference(job) | {"controller": True, "blockOwnerDeletion": True}
 
 
 def service(job: Job) -> Json:
@@ -41,7 +44,7 @@ def worker_pod(
 ) -> Json:
     template, worker, stem = workload.spec.template, assignment.workers[rank], job.child_name
     number = job.ranks[rank] if assignment is job.assignment else rank
-    name = f"{stem}-{attempt}-{number}"
+    name = job.pod_name(attempt, number)
     spec = template["spec"] | {
         "restartPolicy": "Never",
         "schedulerName": settings.scheduler_name,
@@ -52,7 +55,7 @@ def worker_pod(
     }
     spec |= {key: value for key, value in _defaults(workload, settings).items() if spec.get(key) is None}
     trainer = dict(spec["containers"][workload.trainer])
-    master = "127.0.0.1" if workload.alone else f"{stem}-{attempt}-0.{stem}"
+    master = "127.0.0.1" if workload.alone else f"{job.pod_name(attempt, 0)}.{stem}"
     trainer["env"] = environment(job, workload, assignment, attempt, rank, master, spec)
     trainer["resources"] = _resources(trainer, workload, assignment, worker.gpus, settings.gpu_resource)
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")

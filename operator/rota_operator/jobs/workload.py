@@ -91,7 +91,7 @@ def read_workload(key: str, spec: TrainingJobSpec, settings: Settings) -> Worklo
     )
 
 
-_AS_WRITTEN = {"resumable", "job_class", "priority", "weight", "gpu_types", "gpu_memory_mib", "throughput"}
+_AS_WRITTEN = {"resumable", "job_class", "priority", "weight", "gpu_types", "throughput"}
 _AS_WRITTEN |= {"model", "plans", "requested"}
 
 

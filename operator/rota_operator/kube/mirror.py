@@ -7,6 +7,7 @@ from typing import Any
 
 from tenacity import before_sleep_log, retry, retry_if_exception_type, wait_exponential
 
+from rota_operator.kube import paths
 from rota_operator.kube.client import ApiError, Kube
 from rota_operator.view.store import Store
 
@@ -48,6 +49,10 @@ class Mirror:
     @_until_it_works
     async def _watch(self) -> None:
         with self._store.stale_on_error():
+            if not (self._version or await self._is_served()):
+                self._store.mark_fresh()
+                await asyncio.sleep(AUDIT_SECONDS)
+                return
             version = self._version = self._version or await self._list()
             try:
                 await self._stream(version)
@@ -56,6 +61,16 @@ class Mirror:
                 if error.status in (HTTPStatus.GONE, HTTPStatus.GATEWAY_TIMEOUT):
                     self._version = None
                 raise
+
+    async def _is_served(self) -> bool:
+        try:
+            if self._path.startswith(paths.DRA):
+                await self._kube.call("GET", self._path, None, limit="1")
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return False
+        return True
 
     async def _stream(self, version: str) -> None:
         async for event in self._kube.watch(self._path, version):

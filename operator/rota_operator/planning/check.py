@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+from rota_operator.planning.counting import gpus_by_node
 from rota_scheduler.decision import Plan
 from rota_scheduler.snapshot import Job, Snapshot
 from rota_scheduler.terms import Assignment
@@ -16,7 +17,8 @@ log = logging.getLogger(__name__)
 def safe_changes(snapshot: Snapshot, plan: Plan) -> Changes:
     changes: Changes = {}
     room = Counter({node.name: node.gpus - node.used_gpus for node in snapshot.nodes})
-    nodes, running = set(room), {job.name: job.current for job in snapshot.jobs if job.current}
+    running: Changes = {job.name: job.current for job in snapshot.jobs if job.current}
+    nodes = set(room)
     for job in snapshot.jobs:
         new, old = plan.assignments.get(job.name), job.current
         if new is old or (new and old and new.same_work(old)):
@@ -27,16 +29,12 @@ def safe_changes(snapshot: Snapshot, plan: Plan) -> Changes:
             changes[job.name] = new
     if not changes:
         return changes
-    for assignment in running.values():
-        _take(room, assignment)
-    after = room.copy()
-    for name, new in changes.items():
-        _take(after, running.get(name), -1)
-        _take(after, new)
-    if all(_fits(after, assignment) for assignment in changes.values() if assignment):
+    if _fit(changes, running, room):
         return changes
     log.error("The plan overcommits a node, so nothing is stopped for it")
-    return _starts_that_fit({name: new for name, new in changes.items() if name not in running}, room)
+    starts = {name: new for name, new in changes.items() if name not in running}
+    crowded = _crowded(running | starts, room)
+    return {name: new for name, new in starts.items() if not _on(new, crowded)}
 
 
 def _fault(job: Job, new: Assignment | None, nodes: set[str]) -> str | None:
@@ -52,21 +50,15 @@ def _fault(job: Job, new: Assignment | None, nodes: set[str]) -> str | None:
     )
 
 
-def _starts_that_fit(starts: Changes, room: Counter[str]) -> Changes:
-    kept: Changes = {}
-    for name, assignment in starts.items():
-        _take(room, assignment)
-        if assignment and _fits(room, assignment):
-            kept[name] = assignment
-        else:
-            _take(room, assignment, -1)
-    return kept
+def _fit(changes: Changes, running: Changes, room: Counter[str]) -> bool:
+    crowded = _crowded(running | changes, room)
+    return not any(_on(new, crowded) for new in changes.values())
 
 
-def _take(room: Counter[str], assignment: Assignment | None, times: int = 1) -> None:
-    for worker in assignment.workers if assignment else ():
-        room[worker.node] -= worker.gpus * times
+def _crowded(assignments: Changes, room: Counter[str]) -> set[str]:
+    workers = (worker for assignment in assignments.values() if assignment for worker in assignment.workers)
+    return set(gpus_by_node(workers) - room)
 
 
-def _fits(room_left: Counter[str], assignment: Assignment) -> bool:
-    return all(room_left[worker.node] >= 0 for worker in assignment.workers if worker.gpus)
+def _on(assignment: Assignment | None, nodes: set[str]) -> bool:
+    return assignment is not None and any(worker.gpus and worker.node in nodes for worker in assignment.workers)

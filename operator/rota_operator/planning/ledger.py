@@ -9,6 +9,7 @@ from rota_operator.clock import NEVER
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.leftovers import stuck_at
+from rota_operator.planning.counting import gpus_by_node, gpus_of
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
@@ -18,7 +19,7 @@ from rota_operator.view.pods import WorkerPod
 class Ledger:
     def __init__(self, view: View, settings: Settings, now: datetime) -> None:
         self._view = view
-        self.assigned: Counter[str] = Counter()
+        self.assigned = self._count_assigned()
         """GPUs of the jobs' assignments, whether or not their pods exist."""
         self.current: dict[str, list[WorkerPod]] = defaultdict(list)
         self.leaving: dict[str, list[WorkerPod]] = defaultdict(list)
@@ -28,9 +29,6 @@ class Ledger:
         self.stuck_workers = 0
         self.changes_at = NEVER
         """When the next leaving worker would count as stuck."""
-        for job in view.jobs.values():
-            for worker in job.status.assignment.workers if job.status.assignment else ():
-                self.assigned[worker.node] += worker.gpus
         for key, pods in view.worker_pods.items():
             owner = view.jobs.get(key)
             for pod in pods.values():
@@ -59,14 +57,15 @@ class Ledger:
             new = workers[min(job.joining(), default=0) :]
             lost = next((w.node for w in new if w.gpus and w.node in short and self._is_short(w.node)), None)
             if lost:
-                if live.drop(job, (), now):
-                    workers = new
-                else:
+                if not live.drop(job, (), now):
                     attempts.end(job, Verdict(Ending.YIELDED, f"other pods hold its GPUs on node {lost}"), now)
-                for worker in workers:
-                    self.assigned[worker.node] -= worker.gpus
+                self.assigned = self._count_assigned()
                 yielded.append(job)
         return yielded
+
+    def _count_assigned(self) -> Counter[str]:
+        assignments = (job.status.assignment for job in self._view.jobs.values())
+        return gpus_by_node(worker for assignment in assignments if assignment for worker in assignment.workers)
 
     def _is_short(self, node: str) -> bool:
         return self.taken(node) + self.assigned[node] > self._view.nodes[node].gpus
@@ -82,7 +81,3 @@ class Ledger:
             return self.staying
         self.changes_at = min(self.changes_at, overdue_at)
         return self.leaving
-
-
-def gpus_of(pods: list[WorkerPod] | None) -> int:
-    return sum(pod.gpus for pod in pods) if pods else 0

@@ -89,13 +89,16 @@ class QueueUsage:
         gpus: dict[str, Counter[str]] = defaultdict(Counter)
         running: Counter[str] = Counter()
         waiting: Counter[str] = Counter()
+        shared: set[tuple[str, str | None]] = set()  # A GPU's tenants are all of one queue.
         for job in self._view.jobs.values() if self._view.queues else ():
             status = job.status
             if status.queue and status.assignment:
                 running[status.queue] += 1
                 outside_quota = job.spec is not None and job.spec.job_class is snapshot.JobClass.OPPORTUNISTIC
                 for worker in () if outside_quota else status.assignment.workers:
-                    gpus[status.queue][worker.gpu_type] += worker.gpus
+                    counted = worker.device and (worker.node, worker.device) in shared
+                    gpus[status.queue][worker.gpu_type] += 0 if counted else worker.gpus
+                    shared.add((worker.node, worker.device))
             elif status.queue and status.waiting_since:
                 waiting[status.queue] += 1
         return gpus, running, waiting

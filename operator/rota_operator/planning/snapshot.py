@@ -13,8 +13,9 @@ from rota_operator.jobs.records import to_planner
 from rota_operator.jobs.workload import Workload
 from rota_operator.planning.capacity import with_capacity_rules
 from rota_operator.planning.constraints import Surroundings
+from rota_operator.planning.counting import gpus_of
 from rota_operator.planning.gpu_types import GpuTypes
-from rota_operator.planning.ledger import Ledger, gpus_of
+from rota_operator.planning.ledger import Ledger
 from rota_operator.planning.resource_quotas import Rations
 from rota_operator.progress.profiles import Profiles
 from rota_operator.settings import Settings
@@ -100,6 +101,7 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         # Past its estimate, a job that reports nothing may have any amount left.
         steps_remaining=max(total - done, 0.0) if total and (progress or done < total) else None,
         out_of_memory=tuple(to_planner(each, snapshot.Configuration) for each in status.out_of_memory),
+        gpu_memory_mib=status.gpu_memory_mib,
         reports_progress=progress is not None or spec.live_resize,
         current=current,
         starting=current is not None and (status.running_since is None or _regrouping(status)),
@@ -161,13 +163,15 @@ def _node(
     resources = add(dict(node.allocatable), view.foreign_use(name)[1], -1)
     for pod in (*unplanned, *ledger.staying.get(name, ())):
         add(resources, pod.requests, -1)
+    vacating = gpus_of([*current, *ledger.leaving[name]]) - gpus_of(current) if name in ledger.leaving else 0
     awaited = max(ledger.assigned[name] - gpus_of(current), 0)
     return snapshot.Node(
         name=name,
         gpu_type=gpu_types.of_node.get(name, ""),
         gpus=node.gpus,
         used_gpus=min(ledger.taken(name) + gpus_of(unplanned), node.gpus),
-        releasing_gpus=min(max(gpus_of(ledger.leaving.get(name)) - awaited, 0), node.gpus),
+        releasing_gpus=min(max(vacating - awaited, 0), node.gpus),
+        devices=node.devices,
         resources={resource: amount for resource, amount in resources.items() if amount > 0},
         labels={key: node.labels[key] for key in sorted(node.labels.keys() & label_keys)},
         taints=node.taints,

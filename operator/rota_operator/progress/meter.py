@@ -29,6 +29,8 @@ class Meter:
     speed: float | None = None
     membership: float | None = None
     """The one that the workers last reported in force."""
+    partners: tuple[str, ...] = ()
+    """The jobs that shared its GPU while this speed was counted, by profile or name."""
     slow_pods: frozenset[str] = frozenset()
     _anchor: Reading | None = None
     """Taken after the first step of the attempt, so that start-up is no part of the speed."""

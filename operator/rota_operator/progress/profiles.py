@@ -1,5 +1,6 @@
 """ThroughputProfiles: what has been measured goes in, and comes out again in the planner's jobs."""
 
+import math
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import islice
@@ -7,8 +8,15 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rota_operator.api.base import Json
-from rota_operator.api.configuration import Stalls, Throughput
-from rota_operator.api.resources import MAX_MEASUREMENTS, ThroughputProfile, ThroughputProfileSpec
+from rota_operator.api.configuration import SharedSpeed, Stalls, Throughput
+from rota_operator.api.job_spec import Sharing
+from rota_operator.api.resources import (
+    MAX_MEASUREMENTS,
+    MAX_SHARED_SPEEDS,
+    Probe,
+    ThroughputProfile,
+    ThroughputProfileSpec,
+)
 from rota_operator.jobs.manifests import owner_reference
 from rota_operator.jobs.records import to_planner
 from rota_operator.kube import paths
@@ -16,11 +24,12 @@ from rota_operator.kube.client import Api, ApiError
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
 from rota_operator.writes.objects import manifest
-from rota_scheduler import snapshot
+from rota_scheduler import gpu_names, snapshot
 
 NOTICEABLE = 0.02
 """A speed that moves by less is left as it is: the planner caches its fits on these rows."""
 WRITES_A_TICK = 4
+MEMORY_MARGIN = 1.1
 
 
 @dataclass
@@ -29,6 +38,9 @@ class _Unsaved:
     """The first that had news."""
     measured: list[Throughput] = field(default_factory=list)
     stalls: dict[str, float] = field(default_factory=dict)
+    shared_speeds: list[SharedSpeed] = field(default_factory=list)
+    fields: Json = field(default_factory=dict)
+    """Those that are simply replaced."""
 
 
 class Profiles:
@@ -46,8 +58,8 @@ class Profiles:
         if own:
             shared = stored.spec.stalls.to_json() if stored and stored.spec.stalls else {}
             facts = facts | {"stalls": snapshot.Stalls(**shared | own.to_json())}
-        if planned.gpu_memory_mib is None and stored and stored.spec.gpu_memory_mib:
-            facts = facts | {"gpu_memory_mib": stored.spec.gpu_memory_mib}
+        if job.spec and job.spec.sharing and not job.status.outgrew_share:
+            facts = facts | {"sharing": _sharing(job, job.spec.sharing, stored.spec.shared_speeds if stored else ())}
         return replace(planned, **facts) if facts else planned
 
     def record_speed(self, job: Job, row: Throughput) -> None:
@@ -60,6 +72,27 @@ class Profiles:
 
     def record_stall(self, job: Job, kind: str, seconds: float) -> None:
         self._pending(job).stalls[kind] = seconds
+
+    def record_shared_speed(self, job: Job, gpu_type: str, partners: tuple[str, ...], speed: float) -> None:
+        """As a fraction of the speed alone, if that is known."""
+        stored = self._view.profiles.get(job.profile_key)
+        rows = (*(job.spec.throughput if job.spec else ()), *(stored.spec.measured if stored else ()))
+        alone = [row.steps_per_second for row in rows if row.gpus == 1 and gpu_names.matches(row.gpu_type, gpu_type)]
+        if alone and alone[-1]:
+            new = SharedSpeed(gpu_type=gpu_type, partners=partners, fraction=round(min(speed / alone[-1], 2), 2))
+            if not (stored and new in stored.spec.shared_speeds):
+                self._pending(job).shared_speeds.append(new)
+
+    def record_memory(self, job: Job, digest: str, peak_mib: float) -> None:
+        """For one template the figure only rises: a later phase of training may need more than an earlier one."""
+        stored, need_mib = self._view.profiles.get(job.profile_key), math.ceil(peak_mib * MEMORY_MARGIN)
+        comparable = stored and (stored.spec.memory_digest == digest or (job.spec and job.spec.profile))
+        if need_mib > ((stored.spec.gpu_memory_mib or 0) if stored and comparable else 0):
+            self._pending(job).fields |= {"gpuMemoryMiB": need_mib, "memoryDigest": digest}
+
+    async def save_probe(self, api: Api, job: Job, probe: Probe) -> None:
+        news = _Unsaved(job, fields={"probe": {"reserveMiB": None, "error": None} | probe.to_json()})
+        self._view.stores[paths.custom(ThroughputProfile)].put(await self._write(api, job.profile_key, news))
 
     async def save(self, api: Api) -> None:
         """What can't be saved is dropped, since the job will be measured again."""
@@ -84,6 +117,10 @@ class Profiles:
             rows.pop(_setting(row), None)
             rows[_setting(row)] = row
         spec: Json = {"measured": [row.to_json() for row in rows.values()][-MAX_MEASUREMENTS:]}
+        spec |= news.fields
+        if news.shared_speeds:
+            latest = {(each.gpu_type, each.partners): each for each in (*old.shared_speeds, *news.shared_speeds)}
+            spec["sharedSpeeds"] = [each.to_json() for each in latest.values()][-MAX_SHARED_SPEEDS:]
         if news.stalls:
             spec["stalls"] = blended(old.stalls, news.stalls).to_json()
         if stored:
@@ -103,6 +140,15 @@ class Profiles:
             facts: Json = {"measured": measured, "stalls": spec.stalls and to_planner(spec.stalls, snapshot.Stalls)}
             self._for_planner[key] = (spec, facts | ({"reports_progress": True} if measured else {}))
         return self._for_planner[key][1]
+
+
+def _sharing(job: Job, asked: Sharing, measured: tuple[SharedSpeed, ...]) -> snapshot.Sharing:
+    """Partners are of the job's namespace. Measurements come last, so they win."""
+    speeds = tuple(
+        snapshot.SharedSpeed(each.gpu_type, tuple(f"{job.namespace}/{name}" for name in each.partners), each.fraction)
+        for each in (*asked.speeds, *measured)
+    )
+    return snapshot.Sharing(job.namespace, asked.compute, speeds)
 
 
 def blended(old: Stalls | None, news: dict[str, float]) -> Stalls:

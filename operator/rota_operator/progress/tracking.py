@@ -9,7 +9,7 @@ from rota_operator import metrics
 from rota_operator.api.configuration import Throughput
 from rota_operator.api.job_status import Ending, Progress
 from rota_operator.clock import Clock, after, since
-from rota_operator.progress.meter import Reading
+from rota_operator.progress.meter import Meter, Reading
 from rota_operator.progress.profiles import Profiles, blended
 from rota_operator.progress.report import READ_SECONDS, Report
 from rota_operator.settings import Settings
@@ -69,7 +69,14 @@ class Tracker:
             self._view.wake()
 
     def _note_progress(self, job: Job, report: Report, now: datetime) -> None:
-        job.meter.take(Reading(job.status.attempt, report.steps, now), report.value("rota_steps_per_second", high=1e9))
+        partners = self._partners(job)
+        if partners != job.meter.partners:
+            job.meter = Meter(read_after=after(now, self._settings.progress_seconds), partners=partners)
+        # The workers' own figure looks back over steps that other tenants may have slowed.
+        shareable = job.assignment is not None and job.assignment.workers[0].device is not None
+        reported = None if shareable else report.value("rota_steps_per_second", high=1e9)
+        job.meter.take(Reading(job.status.attempt, report.steps, now), reported)
+        self._learn_memory(job, report.value("rota_peak_memory_mib", low=1, high=1e7))
         if job.status.progress is None:
             self._view.wake(replan=True)
         job.update(progress=_progress(job, report, now))
@@ -87,7 +94,9 @@ class Tracker:
         elif since(meter.learned_at, now) < READINGS_BETWEEN_UPDATES * self._settings.progress_seconds:
             return
         meter.learned_at = now
-        if assignment.gpus and assignment.gpu_type != MIXED:
+        if meter.partners:
+            self._profiles.record_shared_speed(job, assignment.gpu_type, meter.partners, meter.speed)
+        elif assignment.gpus and assignment.gpu_type != MIXED:
             row = Throughput(
                 gpu_type=assignment.gpu_type,
                 gpus=assignment.gpus,
@@ -97,6 +106,22 @@ class Tracker:
                 cpus_per_gpu=(job.workload.request.per_gpu | (assignment.per_gpu or {})).get("cpu"),
             )
             self._profiles.record_speed(job, row)
+
+    def _partners(self, job: Job) -> tuple[str, ...]:
+        own = job.workers().get(0)
+        if not (own and own.device):
+            return ()
+        pods = (pod for pods in self._view.worker_pods.values() for pod in pods.values() if pod.claim == own.claim)
+        others = (self._view.jobs.get(pod.job_key) for pod in pods if pod is not own and pod.phase == "Running")
+        return tuple(sorted((other.spec and other.spec.profile) or other.name for other in others if other))
+
+    def _learn_memory(self, job: Job, peak_mib: float | None) -> None:
+        """Only where it is asked for, and at the smallest size, where each process has most to hold."""
+        workload, assignment = job.workload, job.assignment
+        if not (peak_mib and workload and assignment and job.meter.speed and not assignment.plan):
+            return
+        if (workload.spec.probe or workload.spec.sharing) and assignment.gpus == workload.request.gpus.min:
+            self._profiles.record_memory(job, workload.digest, peak_mib)
 
     def _learn_stall(self, job: Job, kind: str, seconds: float | None) -> None:
         if seconds is not None:

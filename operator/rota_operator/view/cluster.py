@@ -1,6 +1,7 @@
 """The whole view. Events only update it and wake the cycle, which does all the deciding."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from rota_operator.api.resources import GPUType, Queue, ThroughputProfile, Train
 from rota_operator.kube import paths
 from rota_operator.settings import Settings
 from rota_operator.view.churn import Churn
+from rota_operator.view.devices import GpuClaim, Slice, foreign_gpus, read_gpu_claim, read_slice, with_devices
 from rota_operator.view.jobs import Job, read_job
 from rota_operator.view.nodes import Node, read_node
 from rota_operator.view.pods import Pod, WorkerPod, read_pod
@@ -44,6 +46,9 @@ class View:
         self.queues: dict[str, Queue] = {}
         self.profiles: dict[str, ThroughputProfile] = {}
         self.churn = Churn()
+        self._bare_nodes: dict[str, Node] = {}
+        self._slices_of: dict[str, list[Slice]] = {}
+        self._claimed: Counter[str] | None = None
         self._foreign_use: dict[str | None, tuple[int, Amounts]] = {}
 
         gpu = settings.gpu_resource
@@ -53,7 +58,11 @@ class View:
             paths.custom(TrainingJob), lambda raw, old: read_job(raw, old, settings), self._job_changed
         )
         self.pod_store = self._store(paths.core("pods"), lambda raw, _: read_pod(raw, gpu), self._pod_changed)
-        self._index(paths.core("nodes"), lambda raw: read_node(raw, gpu), self.nodes, lambda node: node.name)
+        self._store(paths.core("nodes"), lambda raw, _: read_node(raw, gpu), self._node_changed)
+        self._slices = self._store(paths.dra("resourceslices"), lambda raw, _: read_slice(raw), self._slice_changed)
+        self.claim_store = self._store(
+            paths.dra("resourceclaims"), lambda raw, _: read_gpu_claim(raw), self._claim_changed
+        )
         self._index(paths.core("persistentvolumeclaims"), read_claim, self.claims, lambda claim: claim.key)
         self._index(paths.core("persistentvolumes"), read_volume, self.volumes, lambda volume: volume.name)
         self._index(paths.core("resourcequotas"), read_quota, self.quotas, lambda q: f"{q.namespace}/{q.name}")
@@ -78,7 +87,10 @@ class View:
             for pod in pods:
                 add(total, pod.requests)
             self._foreign_use[node] = (sum(pod.gpus for pod in pods), total)
-        return self._foreign_use[node]
+        if self._claimed is None:
+            self._claimed = foreign_gpus(self.claim_store.items.values(), self._slices.items.values())
+        gpus, others = self._foreign_use[node]
+        return gpus + self._claimed[node], others
 
     def placed_pods(self) -> Iterator[Pod]:
         for node, pods in self.foreign_pods.items():
@@ -111,8 +123,9 @@ class View:
             elif old is not None and index.get(key(old)) is old:
                 del index[key(old)]
             if old is None or new is None or essence(old) != essence(new):
-                self.recheck |= not isinstance(new or old, ThroughputProfile | Quota)
-                self._changed(urgent=not isinstance(new or old, ThroughputProfile))
+                only_speeds = isinstance(new or old, ThroughputProfile) and _memory(old) == _memory(new)
+                self.recheck |= not (only_speeds or isinstance(new or old, Quota))
+                self._changed(urgent=not only_speeds)
 
         self._store(path, lambda raw, _: read(raw), changed)
 
@@ -121,6 +134,35 @@ class View:
             return "/".join(filter(None, (item.metadata.namespace, item.metadata.name)))
 
         self._index(paths.custom(kind), kind.model_validate, index, key, lambda item: item.metadata.generation)
+
+    def _node_changed(self, old: Node | None, new: Node | None) -> None:
+        if new is not None:
+            self._bare_nodes[new.name] = new
+            self._join_devices(new.name)
+        elif old is not None and self._bare_nodes.get(old.name) is old:
+            del self._bare_nodes[old.name]
+            self._join_devices(old.name)
+
+    def _slice_changed(self, old: Slice | None, new: Slice | None) -> None:
+        self._claimed = None
+        for node in {each.node for each in (old, new) if each}:
+            slices = [each for each in self._slices_of.pop(node, ()) if each is not old] + ([new] if new else [])
+            self._slices_of |= {node: slices} if slices else {}
+            self._join_devices(node)
+
+    def _claim_changed(self, old: GpuClaim | None, new: GpuClaim | None) -> None:
+        before, after = (claim.pools if claim and not claim.own else () for claim in (old, new))
+        if before != after:
+            self._claimed = None
+            self._changed(urgent=True)
+
+    def _join_devices(self, name: str) -> None:
+        before = self.nodes.pop(name, None)
+        if name in self._bare_nodes:
+            self.nodes[name] = with_devices(self._bare_nodes[name], self._slices_of.get(name, ()))
+        if self.nodes.get(name) != before:
+            self.recheck = True
+            self._changed(urgent=True)
 
     def _job_changed(self, old: Job | None, new: Job | None) -> None:
         if new is None:
@@ -153,6 +195,12 @@ class View:
         if job is not None:
             job.changed = True
         self.wake(replan=job is None or job.blocker is not None or job.uid != pod.job_uid)
+
+
+def _memory(item: object) -> object:
+    """What a profile knows of GPU memory, which waiting jobs may depend on."""
+    spec = item.spec if isinstance(item, ThroughputProfile) else None
+    return (spec.probe, spec.gpu_memory_mib) if spec else (None, None)
 
 
 def _file(index: dict[Any, dict[str, Any]], key: str | None, pod: Pod, present: bool, keep_empty: bool = False) -> None:

@@ -144,6 +144,9 @@ class Job:
         status = self.status
         return status.live.ranks if status.live else range(len(status.assignment.workers) if status.assignment else 0)
 
+    def pod_name(self, attempt: int, rank: int) -> str:
+        return f"{self.child_name}-{attempt}-{rank}"
+
     def is_current(self, pod: WorkerPod) -> bool:
         return pod.attempt == self.status.attempt and pod.job_uid == self.uid and pod.rank in self.ranks
 

@@ -35,6 +35,8 @@ class Node(Struct, frozen=True, gc=False):
     taints: tuple[Taint, ...]
     ready: bool
     cordoned: bool
+    devices: tuple[str, ...] = ()
+    """Its GPUs, where they are published through DRA."""
 
     @property
     def leaving(self) -> bool:

@@ -57,6 +57,9 @@ class WorkerPod(Pod, frozen=True, gc=False):
     obstacle: str | None
     """Why a container can't start."""
     failure: Exit | None
+    claim: str | None = None
+    """The ResourceClaim through which rota gave it GPUs."""
+    device: str | None = None
     membership: int = 0
     """The number of the one that it has been given."""
 
@@ -67,15 +70,18 @@ class WorkerPod(Pod, frozen=True, gc=False):
 
 def read_pod(raw: Json, gpu_resource: str) -> Pod | None:
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status", {})
-    owner = _controlling_job(metadata)
+    labels, annotations = metadata.get("labels", {}), metadata.get("annotations", {})
+    # Labels can be edited, so a probe is known by what can't: only workers have a subdomain.
+    owner = None if names.PROBE_LABEL in labels and "subdomain" not in spec else _controlling_job(metadata)
     if owner is None and (status.get("phase") in _ENDED or spec.get("schedulingGates")):
         return None
     node = spec.get("nodeName") or status.get("nominatedNodeName")
     if owner and not node:
-        node = metadata.get("annotations", {}).get(names.NODE_ANNOTATION)
+        node = annotations.get(names.NODE_ANNOTATION)
     requests = pod_amounts(spec)
-    gpus = int(requests.pop(gpu_resource, 0))
-    labels = metadata.get("labels", {})
+    claims = spec.get("resourceClaims", ()) if owner else ()
+    claim = next((each.get("resourceClaimName") for each in claims if each["name"] == names.CLAIM_IN_POD), None)
+    gpus = int(requests.pop(gpu_resource, 0)) or (_number(annotations.get(names.GPUS_ANNOTATION, "")) if claim else 0)
     selector, repels = spec.get("nodeSelector", {}), required_terms(spec, "podAntiAffinity")
     common = (metadata["uid"], metadata["namespace"], metadata["name"], node, gpus, requests, labels, selector, repels)
     if owner is None:
@@ -97,7 +103,9 @@ def read_pod(raw: Json, gpu_resource: str) -> Pod | None:
         unschedulable=_unschedulable(conditions.get("PodScheduled", {})),
         obstacle=_obstacle(status),
         failure=_failure(status),
-        membership=_membership(metadata.get("annotations", {}).get(names.MEMBERSHIP_ANNOTATION, "")),
+        claim=claim,
+        device=annotations.get(names.DEVICE_ANNOTATION) if claim else None,
+        membership=_membership(annotations.get(names.MEMBERSHIP_ANNOTATION, "")),
     )
 
 

@@ -1,6 +1,7 @@
 """What has to be created or deleted for a job's pods to be as its status says."""
 
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -9,6 +10,7 @@ from rota_operator.clock import after
 from rota_operator.jobs import live
 from rota_operator.jobs.leftovers import stuck_at
 from rota_operator.jobs.workload import Workload
+from rota_operator.planning.counting import gpus_of
 from rota_operator.planning.ledger import Ledger
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
@@ -44,7 +46,7 @@ class Difference:
 
     def __init__(self, view: View, ledger: Ledger, settings: Settings, now: datetime) -> None:
         self._view, self._ledger, self._settings, self._now = view, ledger, settings, now
-        self._on_the_way: Counter[str] = Counter()
+        self._on_the_way: dict[str, list[Worker]] = defaultdict(list)
         for job in view.jobs.values():
             if job.launching:
                 made = {at for at, pod in job.workers().items() if not pod.ended}
@@ -88,16 +90,16 @@ class Difference:
         """All that are missing, or none: an extender can't hold a gang, so it is made only when all of it fits."""
         made = job.workers()
         missing = {rank: worker for rank, worker in enumerate(assignment.workers) if rank not in made}
-        gpus: Counter[str] = Counter()
+        workers: dict[str, list[Worker]] = defaultdict(list)
         others: dict[str, Amounts] = {}
         for worker in missing.values():
-            gpus[worker.node] += worker.gpus
+            workers[worker.node].append(worker)
             need = add(others.setdefault(worker.node, {}), workload.request.per_worker)
             add(need, workload.request.per_gpu | (assignment.per_gpu or {}), worker.gpus)
-        if not all(self._has_room(node, gpus[node], others[node]) for node in others):
+        if not all(self._has_room(job, node, workers[node], others[node]) for node in others):
             job.contested_at = None
             return []
-        if any(self._contested(node) for node in +gpus):
+        if any(self._contested(node) for node in workers if gpus_of(workers[node])):
             job.contested_at = job.contested_at or self._now
             if not job.due(after(job.contested_at, CONTEST_SECONDS), self._now):
                 return []
@@ -106,14 +108,22 @@ class Difference:
 
     def _count(self, workers: list[Worker]) -> None:
         for worker in workers:
-            self._on_the_way[worker.node] += worker.gpus
+            self._on_the_way[worker.node].append(worker)
 
-    def _free_gpus(self, node: str) -> int:
-        held = sum(pod.gpus for pod in self._ledger.workers_on(node)) + self._on_the_way[node]
-        return max(self._view.nodes[node].gpus - self._view.foreign_use(node)[0] - held, 0)
+    def _free_gpus(self, node: str, more: Sequence[Worker] = ()) -> int:
+        held = gpus_of([*self._ledger.workers_on(node), *self._on_the_way.get(node, ()), *more])
+        return self._view.nodes[node].gpus - self._view.foreign_use(node)[0] - held
 
-    def _has_room(self, node: str, gpus: int, others: Amounts) -> bool:
-        if node not in self._view.nodes or gpus > self._free_gpus(node):
+    def _seat_is_taken(self, job: Job, node: str, device: str) -> bool:
+        """Tenants that are leaving still hold their memory, and another namespace can't name the same claim."""
+        current = self._ledger.current.get(node, ())
+        tenants = (pod for pod in self._ledger.workers_on(node) if pod.device == device)
+        return any(pod.namespace != job.namespace or pod not in current for pod in tenants)
+
+    def _has_room(self, job: Job, node: str, workers: list[Worker], others: Amounts) -> bool:
+        if node not in self._view.nodes or self._free_gpus(node, workers) < min(self._free_gpus(node), 0):
+            return False
+        if any(worker.device and self._seat_is_taken(job, node, worker.device) for worker in workers):
             return False
         if not self._ledger.leaving.get(node):
             return True  # Waiting would free nothing. If something else is short, kube-scheduler will say what.

@@ -6,7 +6,7 @@ from datetime import datetime
 from rota_operator.api.base import Json
 from rota_operator.api.job_status import Ending, Phase, TrainingJobStatus
 from rota_operator.jobs.conditions import shape
-from rota_operator.jobs.manifests import owner_reference
+from rota_operator.jobs.manifests import reference
 from rota_operator.view.jobs import Job
 
 _ORDINARY = {Ending.RESIZED, Ending.MOVED, Ending.REPLANNED, Ending.PREEMPTED, Ending.SUSPENDED}
@@ -22,6 +22,8 @@ def happenings(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[tuple
         yield False, "Admitted", f"attempt {new.attempt} gets {shape(new.assignment)}"
     elif new.assignment and new.resized_at not in (None, old.resized_at):
         yield False, Ending.RESIZED, f"attempt {new.attempt} changes to {shape(new.assignment)} without a restart"
+    if new.probe_error and not old.probe_error:
+        yield True, "ProbeFailed", f"it gets whole GPUs, since the memory probe failed: {new.probe_error}"
     if new.finished and not old.finished:
         yield new.phase is Phase.FAILED, new.phase, new.message
     elif new.phase is Phase.WAITING and new.reason not in (old.reason, "Pending", "BackOff"):
@@ -29,13 +31,12 @@ def happenings(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[tuple
 
 
 def event(job: Job, warning: bool, reason: str, message: str, now: datetime) -> Json:
-    subject = {key: value for key, value in owner_reference(job).items() if isinstance(value, str)}
     stamp = f"{now:%Y-%m-%dT%H:%M:%SZ}"
     return {
         "apiVersion": "v1",
         "kind": "Event",
         "metadata": {"generateName": f"{job.child_name}-", "namespace": job.namespace},
-        "involvedObject": subject | {"namespace": job.namespace},
+        "involvedObject": reference(job) | {"namespace": job.namespace},
         "type": "Warning" if warning else "Normal",
         "reason": str(reason),
         "message": message[:1024],

@@ -9,12 +9,14 @@ from typing import TypeVar
 from rota_operator.api import names
 from rota_operator.api.base import Json
 from rota_operator.jobs import manifests
+from rota_operator.jobs.claims import by_claim
 from rota_operator.kube import paths
 from rota_operator.kube.client import Api, ApiError
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job, Refusal
 from rota_operator.view.pods import WorkerPod
+from rota_operator.writes import claims
 from rota_operator.writes.admission import create_pod
 
 T = TypeVar("T")
@@ -34,8 +36,14 @@ class PodWriter:
             return
 
         async def create(rank: int) -> None:
-            if job.assignment is assignment:
-                await self._create(job, manifests.worker_pod(job, workload, assignment, attempt, rank, self._settings))
+            if job.assignment is not assignment:
+                return
+            pod = manifests.worker_pod(job, workload, assignment, attempt, rank, self._settings)
+            worker = assignment.workers[rank]
+            if worker.gpus and (node := self._view.nodes.get(worker.node)) and node.devices:
+                pod, claim = by_claim(pod, job, worker, self._settings.gpu_resource)
+                await claims.ensure(self._api, job, claim)
+            await self._create(job, pod)
 
         try:
             if not workload.alone:

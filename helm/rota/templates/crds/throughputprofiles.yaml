@@ -142,7 +142,26 @@ spec:
                 maximum: 1000000000000000
                 minimum: 0
                 type: number
-                description: What one process needs of a GPU.
+                description: What one process has been seen to take of a GPU, with a margin. It wins over the probe.
+              memoryDigest:
+                type: string
+                description: Identifies the template that it was seen with.
+              probe:
+                properties:
+                  digest:
+                    type: string
+                    description: Identifies the template that was probed.
+                  reserveMiB:
+                    maximum: 1000000000000000
+                    minimum: 0
+                    type: number
+                    description: What one process needs of a GPU.
+                  error:
+                    maxLength: 2048
+                    type: string
+                    description: Why the script could not be followed.
+                type: object
+                description: The memory probe's result. Remove it to probe again.
               sharedSpeeds:
                 description: Speeds beside other jobs on one GPU.
                 items:

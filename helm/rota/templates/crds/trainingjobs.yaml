@@ -930,6 +930,19 @@ spec:
                   type: object
                 maxItems: 64
                 type: array
+              gpuMemoryMiB:
+                maximum: 1000000000000000
+                minimum: 0
+                type: number
+                description: 'What one process needs of a GPU: declared, measured or probed. On a shared GPU it is also
+                  the limit.'
+              probeError:
+                maxLength: 2048
+                type: string
+                description: Why the memory probe failed. The job then gets whole GPUs.
+              outgrewShare:
+                description: It ran out of memory on a shared GPU, and gets a whole one until its template changes.
+                type: boolean
               workloadDigest:
                 type: string
                 description: Identifies the template and model that `outOfMemory` is about.

@@ -1,0 +1,94 @@
+"""The memory probe's pod: the job's own image and script, with no GPU, no privileges and no way to save."""
+
+from pathlib import PurePosixPath
+
+from rota_operator.api import names
+from rota_operator.api.base import Json
+from rota_operator.jobs.manifests import owner_reference
+from rota_operator.jobs.workload import SCALED, Workload
+from rota_operator.view.jobs import Job
+
+RESULT_PATH = "/dev/termination-log"
+DEADLINE_SECONDS = 1800
+_KEPT_OF_THE_POD = (
+    "affinity",
+    "hostAliases",
+    "imagePullSecrets",
+    "nodeSelector",
+    "runtimeClassName",
+    "securityContext",
+    "serviceAccountName",
+    "tolerations",
+)
+_KEPT_OF_A_CONTAINER = (
+    *("name", "image", "imagePullPolicy", "command", "args", "workingDir", "env", "envFrom", "restartPolicy"),
+    "startupProbe",
+)
+_UNPRIVILEGED = {
+    "privileged": False,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+_SCRATCH = {"name": "rota-tmp", "mountPath": "/tmp"}
+
+
+class CannotProbe(Exception):
+    """Its text is for the job's author."""
+
+
+def probe_pod_name(job: Job, workload: Workload) -> str:
+    return f"{job.child_name}-probe-{workload.digest[:6]}"
+
+
+def probe_pod(job: Job, workload: Workload) -> Json:
+    own = workload.spec.template["spec"]
+    scratch = {volume["name"] for volume in own.get("volumes") or () if "emptyDir" in volume}
+    trainer = _confined(own["containers"][workload.trainer], scratch)
+    trainer["command"], trainer["args"] = _probing([*(trainer.get("command") or ()), *(trainer.get("args") or ())]), []
+    told = {
+        "ROTA_WORLD_SIZE": max(workload.request.gpus.min, 1),
+        "ROTA_STEPS": workload.spec.steps,
+        "ROTA_CHECKPOINT_DIR": workload.spec.checkpoint_dir,
+    }
+    trainer["env"] = [*({"name": k, "value": str(v)} for k, v in told.items() if v is not None), *trainer["env"]]
+    if all(mount["mountPath"].rstrip("/") != _SCRATCH["mountPath"] for mount in trainer["volumeMounts"]):
+        trainer["volumeMounts"].append(_SCRATCH)
+    spec = {key: own[key] for key in _KEPT_OF_THE_POD if own.get(key)} | {
+        "containers": [trainer | {"terminationMessagePolicy": "FallbackToLogsOnError"}],
+        "initContainers": [_confined(container, scratch) for container in own.get("initContainers") or ()],
+        "volumes": [*(own.get("volumes") or ()), {"name": _SCRATCH["name"], "emptyDir": {}}],
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "activeDeadlineSeconds": DEADLINE_SECONDS,
+        "terminationGracePeriodSeconds": 1,
+    }
+    if "affinity" in spec:  # The rules between workers are not about this pod.
+        spec["affinity"] = {key: rules for key, rules in spec["affinity"].items() if key == "nodeAffinity"}
+    labels = {names.PROBE_LABEL: job.name}
+    metadata = {"name": probe_pod_name(job, workload), "labels": labels, "ownerReferences": [owner_reference(job)]}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _confined(container: Json, writable: set[str]) -> Json:
+    resources = container.get("resources") or {}
+    mounts = container.get("volumeMounts") or ()
+    return {key: container[key] for key in _KEPT_OF_A_CONTAINER if container.get(key)} | {
+        "resources": {
+            side: {name: amount for name, amount in (resources.get(side) or {}).items() if name in SCALED}
+            for side in ("requests", "limits")
+        },
+        "securityContext": (container.get("securityContext") or {}) | _UNPRIVILEGED,
+        "volumeMounts": [mount if mount["name"] in writable else mount | {"readOnly": True} for mount in mounts],
+        "env": [*(container.get("env") or ()), {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+    }
+
+
+def _probing(command: list[str]) -> list[str]:
+    """The same script and arguments, under the probe and without their launcher."""
+    script = next((at for at, word in enumerate(command) if word.endswith(".py") and " " not in word), None)
+    if script is None:
+        raise CannotProbe("its command names no .py script: write it as a list, such as [torchrun, train.py]")
+    launcher = PurePosixPath(command[0])
+    python = launcher if launcher.name.startswith("python") else launcher.with_name("python")
+    return [str(python) if script else "python", "-m", "rota_runtime.probe", "--output", RESULT_PATH, *command[script:]]

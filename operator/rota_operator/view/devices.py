@@ -1,0 +1,78 @@
+"""GPUs that are published through Dynamic Resource Allocation, and the claims on them."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from rota_operator.api import names
+from rota_operator.api.base import Json
+from rota_operator.view.nodes import Node
+from rota_operator.view.requests import quantity
+
+
+class Slice(Struct, frozen=True, gc=False):
+    node: str
+    pool: str
+    generation: int
+    devices: tuple[str, ...]
+    product: str
+    memory_mib: int
+
+
+class GpuClaim(Struct, frozen=True, gc=False):
+    uid: str
+    version: str
+    namespace: str
+    name: str
+    own: bool
+    """rota made it. Its GPUs are counted through the workers that name it."""
+    deleting: bool
+    pools: tuple[str, ...]
+    """Of each GPU that is allocated to it."""
+
+
+def read_slice(raw: Json) -> Slice | None:
+    """Whole GPUs only: the driver publishes MIG devices as another type."""
+    spec = raw["spec"]
+    gpus = [each for each in spec.get("devices") or () if _attribute(each, "type") == "gpu" and not each.get("taints")]
+    if spec["driver"] != names.DRA_DRIVER or not spec.get("nodeName") or not gpus:
+        return None
+    memory = min(quantity(each.get("capacity", {}).get("memory", {}).get("value", 0)) for each in gpus)
+    devices, product = tuple(each["name"] for each in gpus), _attribute(gpus[0], "productName").replace(" ", "-")
+    pool = spec["pool"]
+    return Slice(spec["nodeName"], pool["name"], pool["generation"], devices, product, int(memory // 2**20))
+
+
+def read_gpu_claim(raw: Json) -> GpuClaim | None:
+    metadata = raw["metadata"]
+    results = raw.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+    pools = tuple(
+        each["pool"] for each in results if each["driver"] == names.DRA_DRIVER and not each.get("adminAccess")
+    )
+    own = any(owner["apiVersion"].startswith(names.PREFIX) for owner in metadata.get("ownerReferences", ()))
+    identity = (metadata["uid"], metadata["resourceVersion"], metadata["namespace"], metadata["name"])
+    return GpuClaim(*identity, own, "deletionTimestamp" in metadata, pools) if own or pools else None
+
+
+def with_devices(node: Node, slices: Iterable[Slice]) -> Node:
+    """The device plugin wins where both publish a node's GPUs, since they would be the same ones."""
+    slices = list(slices)
+    if node.gpus or not slices:
+        return node
+    newest = max(each.generation for each in slices)
+    devices = tuple(sorted(name for each in slices if each.generation == newest for name in each.devices))
+    told = {"nvidia.com/gpu.product": slices[0].product, "nvidia.com/gpu.memory": str(slices[0].memory_mib or "")}
+    labels = {key: value for key, value in told.items() if value} | node.labels
+    return replace(node, gpus=len(devices), devices=devices, labels=labels)
+
+
+def foreign_gpus(claims: Iterable[GpuClaim], slices: Iterable[Slice]) -> Counter[str]:
+    """By node."""
+    node_of = {each.pool: each.node for each in slices}
+    return Counter(node_of[pool] for claim in claims if not claim.own for pool in claim.pools if pool in node_of)
+
+
+def _attribute(device: Json, name: str) -> str:
+    return str(device.get("attributes", {}).get(name, {}).get("string", ""))
