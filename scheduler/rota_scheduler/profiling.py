@@ -46,6 +46,8 @@ class Advisor:
             if job.reports_progress and _may_profile(job):
                 profiles[job.profile or at].append(at)
         self._ready: dict[int, list[int]] = {}
+        self._unsettled = False
+        """A job has just moved for a trial. The GPUs that it left must not set off another move at once."""
         for alike in profiles.values():
             self._choose_one(alike)
 
@@ -53,7 +55,8 @@ class Advisor:
         """`unused` is what each leaf is entitled to, by pool, beyond what it holds. `leaf` is each job's, or -1."""
         jobs = self._menu.jobs
         for at in sorted(self._ready, key=lambda at: (not jobs[at].current, len(jobs[at].measured)))[:MAX_ADVISED]:
-            self._start(at, unused[leaf[at]] if leaf[at] >= 0 else np.full(unused.shape[1], np.inf))
+            if not (self._unsettled and jobs[at].current):
+                self._start(at, unused[leaf[at]] if leaf[at] >= 0 else np.full(unused.shape[1], np.inf))
 
     def is_trial(self, job: int, row: int) -> bool:
         return row in self._rows.get(job, ())
@@ -62,9 +65,10 @@ class Advisor:
         """One job of a profile is measured for all."""
         menu = self._menu
         if on_trial := [at for at in alike if self._on_trial(at)]:
-            at = on_trial[0]
+            at, job = on_trial[0], menu.jobs[on_trial[0]]
             self._favour(at, menu.current_row[at])
-            self.replan_seconds.append(TRIAL_SECONDS - menu.jobs[at].running_seconds)
+            self.replan_seconds.append(TRIAL_SECONDS - job.running_seconds)
+            self._unsettled |= bool(job.measured) and job.running_seconds < SETTLE_SECONDS
         elif ready := [at for at in alike if self._is_ready(at)]:
             self._ready[min(ready, key=lambda at: not menu.jobs[at].current)] = alike
 

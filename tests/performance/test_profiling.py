@@ -6,6 +6,7 @@ from rota_scheduler.profiling import BUDGET_SECONDS, TRIAL_SECONDS
 from rota_scheduler.snapshot import JobClass, ModelShape, PolicyName, Queue, Technique, Throughput
 from rota_scheduler.terms import Cause
 from tests.planner.scenarios import check, fed_back, job, nodes, settled, snapshot, work
+from tests.planner.test_properties import lived_in
 
 CLUSTER = nodes(2) + nodes(2, gpu_type="V100")
 
@@ -129,6 +130,15 @@ def test_nobody_is_stopped_for_a_trial():
     plans = history(snapshot(CLUSTER, [*busy, unknown()]))
     assert {gpu_type for _, gpu_type, _ in trials(plans)} == {"V100"}
     assert all(result.assignments[each.name].same_work(each.current) for result in plans for each in busy)
+
+
+def test_in_random_clusters_plans_with_trials_are_sound_and_stand():
+    found = []
+    for seed in range(10):
+        given = lived_in(seed, queued=seed % 2)
+        jobs = tuple(replace(each, throughput=(), reports_progress=True) for each in given.jobs)
+        found += trials(history(replace(given, jobs=jobs), lambda now: len(now.gpu_type) * now.gpus**0.8, rounds=3))
+    assert len(found) > 5
 
 
 def test_an_empty_cluster_is_no_trouble():
