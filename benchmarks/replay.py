@@ -37,12 +37,9 @@ from rota_scheduler.snapshot import Configuration, Settings
 NODES = "v100=1x8,p100=1x4,k80=1x4"
 JOBS = 24
 WALL_SECONDS = 100
-CASES = {
-    "fixed sizes": ("multi_500jobs_2.6perh_seed0.trace", False, 4),
-    "elastic": ("multi_200jobs_1.0perh_seed0.trace", True, 4),
-    "fixed sizes, uncut": ("multi_500jobs_2.6perh_seed0.trace", False, math.inf),
-}
-"""The trace, whether rota may choose sizes, and the longest job in hours."""
+TRACE = "gavel/traces/multi_500jobs_2.6perh_seed0.trace"
+CASES = {"fixed sizes": (False, 4), "elastic": (True, 4), "fixed sizes, uncut": (False, math.inf)}
+"""Whether rota may choose sizes, and the longest job in hours."""
 _DURATIONS = ("restart_seconds", "starvation_seconds", "minimum_run_seconds", "hold_seconds", "round_seconds")
 
 
@@ -110,13 +107,13 @@ def replay(history: History, speed_up: float) -> dict[int, float]:
 
 
 def compare(data: Path, case: str) -> dict[str, Any]:
-    trace, elastic, longest_hours = CASES[case]
+    elastic, longest_hours = CASES[case]
     cluster = Cluster.of(NODES)
     speeds = read_speeds(data / "gavel/simulation_throughputs.json", [node.gpu_type for node in cluster.nodes])
     truth = Truth(speeds, cluster.nodes)
     jobs = [
         replace(job, steps=int(min(job.steps, longest_hours * 3600 * max(truth.requested_speeds(job).values()))))
-        for job in read_trace(data / "gavel/traces" / trace)[:JOBS]
+        for job in read_trace(data / TRACE)[:JOBS]
     ]
     history = simulate(Scenario(jobs, speeds, cluster, Knowledge(elastic=elastic), Settings()), plan)
     speed_up = max(history.finished_at.values()) / WALL_SECONDS
