@@ -26,7 +26,7 @@ def test_the_demo_tells_its_story_and_cleans_up(tmp_path):
 
 
 def test_the_example_jobs_run(cluster):
-    cluster.add_nodes("A100=2x8,V100=1x4")
+    cluster.add_nodes("A100=4x8,V100=1x4")
     jobs = ("minimal", "fixed-size", "elastic")
     cluster.kubectl("apply", *(f"--filename={EXAMPLES / job}.yaml" for job in jobs))
     for job in jobs:

@@ -9,8 +9,8 @@ spec:
   steps: 6000
   throughput:
     - {gpuType: H100, gpus: 1, stepsPerSecond: 4.23}  # Measured. The other rows are assumed.
-    - {gpuType: H100, gpus: 4, stepsPerSecond: 13.5}
-    - {gpuType: H100, gpus: 8, stepsPerSecond: 22}
+    - {gpuType: H100, gpus: 4, stepsPerSecond: 14.2}
+    - {gpuType: H100, gpus: 8, stepsPerSecond: 27}
     - {gpuType: A100, gpus: 4, stepsPerSecond: 6.3}
     - {gpuType: V100, gpus: 4, stepsPerSecond: 2.2}
   template:

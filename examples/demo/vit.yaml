@@ -1,4 +1,4 @@
-# ViT-Base, 256 images a step, bf16.
+# ViT-Base, 256 images a step, bf16. On four GPUs it is taken to wait for its images, so H100s gain little.
 apiVersion: rota.dev/v1alpha1
 kind: TrainingJob
 metadata:
@@ -9,9 +9,9 @@ spec:
   steps: 9000
   throughput:
     - {gpuType: H100, gpus: 1, stepsPerSecond: 9.66}  # Measured. The other rows are assumed.
-    - {gpuType: H100, gpus: 4, stepsPerSecond: 24}
+    - {gpuType: H100, gpus: 4, stepsPerSecond: 19}
     - {gpuType: A100, gpus: 1, stepsPerSecond: 4.7}
-    - {gpuType: A100, gpus: 4, stepsPerSecond: 16.5}
+    - {gpuType: A100, gpus: 4, stepsPerSecond: 17}
     - {gpuType: V100, gpus: 4, stepsPerSecond: 5.5}
   template:
     spec:
