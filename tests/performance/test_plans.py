@@ -129,7 +129,7 @@ def test_the_current_plan_is_priced_though_it_is_not_the_best():
     ),
     techniques=st.sets(st.sampled_from(Technique)),
     sizes=st.sets(st.integers(1, 72), min_size=1, max_size=5),
-    speed=st.none() | st.floats(1e-9, 1e9),
+    speed=st.none() | st.floats(5e-324, 1e9),
     gpu_type=st.sampled_from([A100, GpuType("unheard-of")]),
 )
 def test_every_plan_is_declared_and_runnable(shape, techniques, sizes, speed, gpu_type):

@@ -18,6 +18,9 @@ from rota_scheduler.terms import ExecutionPlan
 
 _MOST_ROWS = 256
 """A fit takes the latest so many."""
+_SLOWEST = 1e-9
+_FEWEST_CPUS = 1e-3
+"""Below these, a fit's arithmetic could overflow."""
 _AFTER_OUT_OF_MEMORY = 0.85
 """The next plan tried needs at most this part of what one that failed did, so that few attempts are lost."""
 
@@ -42,7 +45,9 @@ class Facts(NamedTuple):
         worker_gpus = job.gpus.min // job.workers if job.workers else job.gpus.per_worker
         cpus = job.per_gpu.get("cpu", 0) + job.per_worker.get("cpu", 0) / (worker_gpus or job.gpus.min or 1)
         known = (job.throughput, job.measured, job.configurations, job.out_of_memory, job.gpu_memory_mib)
-        return cls(job.model, job.plans, *known, max(job.gpus.min, 1), worker_gpus, cpus or None)
+        return cls(
+            job.model, job.plans, *known, max(job.gpus.min, 1), worker_gpus, cpus if cpus >= _FEWEST_CPUS else None
+        )
 
 
 class Estimator:
@@ -143,8 +148,8 @@ class Estimator:
         known = {}
         for row in rows[-_MOST_ROWS:]:
             plan = row.plan or self.default_plan(row.gpus)
-            cpus = (row.cpus_per_gpu or 0) * plan.offload
-            known[Layout(plan, row.nodes or self.node_counts(row.gpus)[0], cpus)] = row.steps_per_second
+            cpus = row.cpus_per_gpu * plan.offload if row.cpus_per_gpu and row.cpus_per_gpu >= _FEWEST_CPUS else 0
+            known[Layout(plan, row.nodes or self.node_counts(row.gpus)[0], cpus)] = max(row.steps_per_second, _SLOWEST)
         return known
 
     def _fit(self) -> StepTimeModel:
