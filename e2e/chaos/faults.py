@@ -39,7 +39,7 @@ class Faults:
         self.slow = {
             "lose the leader": Fault("operators", lambda: self._killed(self.leader()), (18, 20), 0.3),
             "pause the leader": Fault("operators", lambda: self._frozen(self.leader()), (18, 22), 0.3),
-            "freeze the API server for a term": Fault(API, lambda: self._frozen(API), (11, 16), 0.3),
+            "freeze the API server for a term": Fault(API, lambda: self._frozen(API), (13, 18), 0.3),
             "silence the watches": Fault("relay", _once(relay.silence), weight=0.3),
         }
         """They outlast a Lease or a watch."""

@@ -71,9 +71,10 @@ class Control:
                 await self._once(health)
             # Events that come meanwhile are taken together, so a busy cluster can't keep the planner at full load.
             await asyncio.sleep(min(2 * (time.monotonic() - began), LONGEST_REST_SECONDS))
+            # Not `wait_for`: in Python 3.11 that swallows a cancellation which comes together with an event.
             with suppress(TimeoutError):
-                seconds = since(self._clock(), self.cycle.next_run_at())
-                await asyncio.wait_for(view.woken.wait(), seconds + 0.001)
+                async with asyncio.timeout(since(self._clock(), self.cycle.next_run_at()) + 0.001):
+                    await view.woken.wait()
 
     async def _once(self, health: Health) -> None:
         try:

@@ -63,7 +63,9 @@ def test_a_restarted_container_leads_at_once_and_a_deleted_lease_makes_no_second
     assert contend(leases.replica("a"), standby) == [True, False]
     assert contend(restarted) + contend(standby) == [True, False]
     leases.lease = None
-    assert contend(standby) + contend(restarted) == [False, True]
+    for _ in range(LEASE_SECONDS + 2):
+        assert contend(standby) + contend(restarted) == [False, True]
+        leases.time.now += 1
 
 
 @pytest.mark.parametrize("ending", ["freeze", "shutdown"])
@@ -91,6 +93,19 @@ def test_a_leader_that_cannot_renew_stops_and_one_that_shuts_down_hands_over(mon
         return await leases.replica("b").contend()
 
     assert asyncio.run(run()) is (ending == "shutdown")
+
+
+def test_the_loops_end_when_cancelled_just_as_an_event_comes(world):
+    async def run():
+        loops = asyncio.create_task(world.control.run(Health(world.view, world.settings)))
+        while not world.view.woken._waiters:
+            await asyncio.sleep(0.01)
+        world.view.wake()
+        loops.cancel()
+        await asyncio.wait([loops], timeout=30)
+        assert loops.cancelled()
+
+    world.runner.run(run())
 
 
 def test_a_replica_that_cannot_reach_the_lease_is_not_ready(world):

@@ -18,7 +18,7 @@ from rota_operator.kube.client import Api, ApiError
 
 LEASE = "rota-operator"
 LEASE_SECONDS = 15
-TERM_SECONDS = 10.0
+TERM_SECONDS = 12.0
 POLL_SECONDS = 1.0
 REQUEST_SECONDS = 5.0
 
@@ -31,6 +31,8 @@ class Election:
         self._api, self._identity, self._clock = api, identity, clock
         self._leases = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
         self._lease: Json = {}
+        self._current = False
+        """`_lease` is the answer to this replica's last write, so a renewal needs no read."""
         self._seen_at = self._leads_until = -float("inf")
         self.trouble: str | None = None
         """Why the Lease could not be read or written last time."""
@@ -61,10 +63,14 @@ class Election:
     async def contend(self) -> bool:
         """One try to take or keep the Lease. Says whether this replica leads."""
         try:
-            async with asyncio.timeout(REQUEST_SECONDS):
-                await self._read()
+            # A busy server is given all the time that is left: a new connection would only add to its load.
+            async with asyncio.timeout(max(REQUEST_SECONDS, self._leads_until - self._clock())):
+                if not (self.leading and self._current):
+                    await self._read()
+                self._current = False
                 if self._may_take():
                     await self._take()
+                    self._current = True
                 else:
                     self._leads_until = -float("inf")
             self.trouble = None
