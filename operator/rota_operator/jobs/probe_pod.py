@@ -54,7 +54,7 @@ def probe_pod(job: Job, workload: Workload) -> Json:
     trainer["env"] = [*({"name": k, "value": str(v)} for k, v in told.items() if v is not None), *trainer["env"]]
     if all(mount["mountPath"].rstrip("/") != _SCRATCH["mountPath"] for mount in trainer["volumeMounts"]):
         trainer["volumeMounts"].append(_SCRATCH)
-    spec = {key: own[key] for key in _KEPT_OF_THE_POD if own.get(key)} | {
+    spec: Json = {key: own[key] for key in _KEPT_OF_THE_POD if own.get(key)} | {
         "containers": [trainer | {"terminationMessagePolicy": "FallbackToLogsOnError"}],
         "initContainers": [_confined(container, scratch) for container in own.get("initContainers") or ()],
         "volumes": [*(own.get("volumes") or ()), {"name": _SCRATCH["name"], "emptyDir": {}}],
