@@ -1,10 +1,12 @@
 """Real training through TrainingJob, operator and torchrun: resizes leave no trace in the loss or the samples."""
 
 import itertools
+import random
 from collections import Counter
 
 import pytest
 
+from e2e.builders import throughput
 from rota_cli.demo.training import FOLDER, read_steps, train_alone
 from rota_cli.documents import read_documents
 
@@ -71,4 +73,42 @@ def test_a_resized_job_trains_as_one_uninterrupted_process_does(cluster, tmp_pat
     assert samples(volume) == samples(tmp_path)
     assert samples(volume).total() == total * BATCH
     assert len(samples(volume)) >= min(total * BATCH, SAMPLES) - 1  # Two of the random samples may be alike.
+    assert cluster.status("sorter").get("retries", 0) == 0
+
+
+def test_live_resizes_over_two_gpu_types_and_random_node_losses_lose_no_step(cluster, tmp_path):
+    job, claim = read_documents(FOLDER / "job.yaml")
+    job["spec"] |= {"liveResize": True, "mixedGpuTypes": True, "backoffLimit": 0}
+    job["spec"]["throughput"] = throughput({(name, gpus): gpus for name in ("A100", "V100") for gpus in (1, 2)})
+    command = job["spec"]["template"]["spec"]["containers"][0]["command"]
+    command[1:2] = [str(FOLDER / "train.py"), "--step-seconds=0.3", "--save-every-steps=1"]
+    losses = cluster.sandbox.folder.volumes / cluster.namespace / "sorter" / "losses.jsonl"
+
+    def train_on(processes):
+        start = len(read_steps(losses))
+        cluster.wait_for(lambda: [s.processes for s in read_steps(losses)[start:][-3:]] == [processes] * 3, timeout=180)
+        cluster.wait_for(lambda: cluster.status("sorter")["reason"] == "Running")
+
+    nodes = cluster.add_nodes("A100=1x1")
+    cluster.create(claim)
+    cluster.create(job)
+    train_on(1)
+    nodes += cluster.add_nodes("V100=1x1")
+    train_on(2)
+    status = cluster.status("sorter")
+    assert (status["attempt"], status["assignment"]["gpuType"]) == (1, "mixed")
+
+    draw = random.Random(0)
+    for more in (True, False):
+        cluster.remove_nodes(nodes.pop(draw.randrange(len(nodes))))
+        train_on(1)
+        if more:
+            nodes += cluster.add_nodes(f"{draw.choice(['A100', 'V100'])}=1x1")
+            train_on(2)
+
+    # A step that was under way when a node vanished is done again. No step before it is.
+    done = read_steps(losses)
+    assert all(later.step - step.step in (0, 1) for step, later in itertools.pairwise(done))
+    unbroken = train_alone(done[-1].step, tmp_path)
+    assert [step.loss for step in done] == pytest.approx([unbroken[s.step - 1].loss for s in done], abs=1e-5, rel=0)
     assert cluster.status("sorter").get("retries", 0) == 0

@@ -1,0 +1,31 @@
+"""Opportunistic jobs and live resizes on the real control plane."""
+
+from e2e.builders import job, pod
+
+SPEEDS = {("A100", 4): 4, ("A100", 12): 11}
+
+
+def settled_on(cluster, name, gpus):
+    status = cluster.status(name)
+    return status.get("reason") == "Running" and status["assignment"]["gpus"] == gpus and status["live"]["confirmed"]
+
+
+def test_an_opportunistic_job_gives_gpus_to_the_default_scheduler_and_takes_them_back(cluster):
+    cluster.add_nodes("A100=3x4")
+    filler = job("filler", None, speeds=SPEEDS, resumable=True, liveResize=True, backoffLimit=0)
+    filler["spec"] |= {"class": "Opportunistic", "gpus": {"sizes": [4, 8, 12], "perWorker": 4}}
+    cluster.create(filler)
+    cluster.wait_for(lambda: settled_on(cluster, "filler", 12))
+    founders = {each["metadata"]["uid"] for each in cluster.pods("filler")}
+
+    cluster.create(pod("urgent", 4))
+    cluster.wait_pod("urgent", "Running")
+    cluster.wait_for(lambda: settled_on(cluster, "filler", 8))
+    steps = cluster.status("filler").get("progress", {}).get("steps", 0)
+    cluster.wait_for(lambda: cluster.status("filler").get("progress", {}).get("steps", 0) > steps)
+
+    cluster.delete("Pod", "urgent")
+    cluster.wait_for(lambda: settled_on(cluster, "filler", 12))
+    status = cluster.status("filler")
+    assert (status["attempt"], status.get("retries", 0)) == (1, 0)
+    assert len(founders & {each["metadata"]["uid"] for each in cluster.pods("filler")}) == 2
