@@ -11,8 +11,9 @@ demo: .venv/.base
 demo-training: install
 	$(BIN)/rota demo --training
 
+# Many tests mostly wait for a control plane, so they overlap well even on two cores.
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=3 --dist=loadfile
 
 # The image and the chart on real kubelets: see docs/install.md.
 e2e: install
