@@ -3,7 +3,7 @@
 Both sides get the same jobs, true speeds and settings. Nothing is fitted: the time that the control plane takes to
 stop and start pods is not simulated, so it counts as error, magnified by the speed-up.
 
-Gavel's jobs last from half an hour to a week, so a replay in two minutes leaves most of them under a second. Two cases
+Gavel's jobs last from half an hour to a week, so a replay in minutes leaves most of them a few seconds. Two cases
 therefore cut each job to four hours on its fastest GPU type; the third shows what comes of not doing so.
 """
 
@@ -36,7 +36,7 @@ from rota_scheduler.snapshot import Configuration, Settings
 
 NODES = "v100=1x8,p100=1x4,k80=1x4"
 JOBS = 24
-WALL_SECONDS = 100
+WALL_SECONDS = 400
 TRACE = "gavel/traces/multi_500jobs_2.6perh_seed0.trace"
 CASES = {"fixed sizes": (False, 4), "elastic": (True, 4), "fixed sizes, uncut": (False, math.inf)}
 """Whether rota may choose sizes, and the longest job in hours."""
