@@ -3,6 +3,7 @@
 import json
 import random
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -25,6 +26,7 @@ Row = dict[str, Any]
 
 ROTA = "completion-time"
 DAY = 24 * HOUR
+WEEK = 7 * DAY
 RESTART_SECONDS = 78
 GAVEL_NODES = "v100=1x8,p100=2x8,k80=3x8"
 GAVEL_TRACES = {
@@ -39,8 +41,6 @@ GAVEL_POLICIES = {
     "finish_time_fairness_perf": "gavel-finish-time",
     "min_total_duration_perf": "gavel-makespan",
 }
-PHILLY_WEEK = 42 * DAY
-"""Where the week with the most jobs begins."""
 
 
 def run(scenario: Scenario, name: str) -> tuple[Row, History]:
@@ -191,12 +191,15 @@ def guarantees(data: Path) -> Iterator[Row]:
 
 
 def tenants(data: Path) -> Iterator[Row]:
-    """Philly's busiest week, a queue for each tenant."""
-    jobs = window(read_trace(data / "philly/philly.csv"), PHILLY_WEEK, 7 * DAY)
-    scenario = Scenario(jobs, {}, Cluster.of("gpu=64x8"), settings=Settings(restart_seconds=30))
-    for name in (ROTA, "backfill"):
-        keys = ("jobs", "meanJctHours", "p99JctHours", "restartsPerJob", "cpuSeconds")
-        yield {"policy": name, **pick(run(scenario, name)[0], *keys)}
+    """Philly's median and busiest weeks by their number of jobs, a queue for each tenant."""
+    trace = read_trace(data / "philly/philly.csv")
+    weeks = [week for week, _ in Counter(job.arrival_seconds // WEEK for job in trace).most_common()]
+    for label, week in (("median", weeks[len(weeks) // 2]), ("busiest", weeks[0])):
+        jobs = window(trace, week * WEEK, WEEK)
+        scenario = Scenario(jobs, {}, Cluster.of("gpu=64x8"), settings=Settings(restart_seconds=30))
+        for name in (ROTA, "backfill"):
+            keys = ("jobs", "meanJctHours", "p99JctHours", "restartsPerJob", "cpuSeconds")
+            yield {"week": label, "policy": name, **pick(run(scenario, name)[0], *keys)}
 
 
 PARTS = {
