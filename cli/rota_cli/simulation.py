@@ -30,7 +30,7 @@ Histories = Mapping[str, History]
 def cluster(nodes: str, added: list[str], removed: list[str], queues: Path | None, prices: str | None) -> Cluster:
     built = Cluster.of(nodes, added, removed)
     gpu_types = parse_prices(prices, built) if prices else ()
-    return replace(built, queues=read_queues(queues) if queues else (), gpu_types=gpu_types)
+    return replace(built, queues=read_queues(queues, built) if queues else (), gpu_types=gpu_types)
 
 
 def speeds(path: Path | None, models: Path | None, cluster: Cluster) -> tuple[SpeedTable, dict[str, ModelShape]]:

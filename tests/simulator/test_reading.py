@@ -4,7 +4,7 @@ import pytest
 
 from rota_scheduler.simulator.cluster import Cluster, read_queues
 from rota_scheduler.simulator.errors import InvalidInput
-from rota_scheduler.simulator.speed_tables import Measurement, read_speeds
+from rota_scheduler.simulator.speed_tables import Measurement, read_models, read_speeds
 from rota_scheduler.simulator.traces import read_trace, window
 from rota_scheduler.snapshot import JobClass, Queue
 from rota_scheduler.terms import ExecutionPlan
@@ -117,9 +117,27 @@ def test_a_bad_table_says_where(saved, text, message):
 def test_queues_have_parents_and_quotas(saved):
     text = "name,parent,weight,guarantee,limit\nlab,,,v100=8 k80=4,\nvision,lab,2,,v100=6\n"
     lab, vision = Queue("lab", guarantee={"v100": 8, "k80": 4}), Queue("vision", "lab", 2, limit={"v100": 6})
-    assert read_queues(saved(text)) == (lab, vision)
-    with pytest.raises(InvalidInput, match=r"line 3, column 2 \(parent\)"):
-        read_queues(saved(text.replace(",lab,", ",lib,")))
+    for typed in (text, text.replace("=", " = "), text.replace("guarantee,limit", "Guarantees,Limits")):
+        assert read_queues(saved(typed), Cluster.of("V100=1x8,K80=1x4")) == (lab, vision)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a,,\nb,c,", r"line 3, column 2 \(parent\): no queue is named 'c'"),
+        ("a,,\nb,b,", r"line 3, column 2 \(parent\): 'b' is its own ancestor"),
+        ("a,b,\nb,a,", r"column 2 \(parent\): '.' is its own ancestor"),
+        ("a,,v10=4", r"line 2, column 3 \(limit\): 'v10' is not one of the cluster's GPU types: V100"),
+    ],
+)
+def test_a_queue_that_could_not_work_is_named(saved, rows, message):
+    with pytest.raises(InvalidInput, match=message):
+        read_queues(saved(f"name,parent,limit\n{rows}\n"), Cluster.of("V100=1x8"))
+
+
+def test_a_model_has_one_shape(saved):
+    with pytest.raises(InvalidInput, match=r"line 3, column 1 \(model\): line 2 already gives this shape"):
+        read_models(saved("model,parameters,layers,hidden,sequence,globalBatch\nbert,9,2,8,8,8\nBERT,90,2,8,8,8\n"))
 
 
 def test_nodes_come_and_go_in_order_of_time():

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from rota_scheduler.gpu_names import resolve
@@ -13,7 +14,14 @@ from rota_scheduler.snapshot import GpuType, Node, PolicyName, Queue
 
 MAX_NODES = 50_000
 _TYPE = r"(\w[\w.-]{0,62})"
-_QUEUE_COLUMNS = {"name": ("queue",), "parent": (), "weight": (), "guarantee": (), "limit": (), "policy": ()}
+_QUEUE_COLUMNS = {
+    "name": ("queue",),
+    "parent": (),
+    "weight": (),
+    "guarantee": ("guarantees", "guaranteed"),
+    "limit": ("limits",),
+    "policy": (),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,32 +99,43 @@ def parse_prices(text: str, cluster: Cluster) -> tuple[GpuType, ...]:
     return tuple(GpuType(name, price_per_hour=price) for name, price in prices.items())
 
 
-def read_queues(path: Path) -> tuple[Queue, ...]:
+def read_queues(path: Path, cluster: Cluster) -> tuple[Queue, ...]:
     rows = read_sheet(path, _QUEUE_COLUMNS, ["name"])
+    types = sorted({node.gpu_type for node in cluster.all_nodes})
     names = Counter(spelling(row.text("name")) for row in rows)
     for row in rows:
         if names[spelling(row.text("name"))] > 1:
             raise row.error("name", f"two queues are named {row.text('name')[:80]!r}")
         if row.has("parent") and spelling(row.text("parent")) not in names:
             raise row.error("parent", f"no queue is named {row.text('parent')[:80]!r}")
-    return tuple(
+    queues = tuple(
         Queue(
             name=spelling(row.text("name")),
             parent=spelling(row.text("parent", "")) or None,
             weight=row.number("weight", 1.0, least=1e-3, most=1e6),
-            guarantee=_quota(row, "guarantee"),
-            limit=_quota(row, "limit"),
+            guarantee=_quota(row, "guarantee", types),
+            limit=_quota(row, "limit", types),
             policy=row.choice("policy", PolicyName),
         )
         for row in rows
     )
+    try:
+        TopologicalSorter({queue.name: [queue.parent] for queue in queues}).prepare()
+    except CycleError as error:
+        name = error.args[1][0]
+        raise rows[list(names).index(name)].error("parent", f"{name[:80]!r} is its own ancestor") from None
+    return queues
 
 
-def _quota(row: Row, column: str) -> dict[str, int]:
-    found = [re.fullmatch(_TYPE + r"=(\d{1,5})", part) for part in re.findall(r"[^\s,;]+", row.text(column, ""))]
+def _quota(row: Row, column: str, types: Sequence[str]) -> dict[str, int]:
+    text = "=".join(side.strip() for side in row.text(column, "").split("="))
+    found = [re.fullmatch(_TYPE + r"=(\d{1,5})", part) for part in re.findall(r"[^\s,;]+", text)]
     if not all(found):
         raise row.error(column, f"{row.text(column)[:80]!r} is not a list of TYPE=GPUS, like v100=8 k80=16")
-    return {part[1]: int(part[2]) for part in found if part}
+    quota = {part[1]: int(part[2]) for part in found if part}
+    if unknown := [name for name in quota if not resolve(name, types)]:
+        raise row.error(column, f"{unknown[0]!r} is not one of the cluster's GPU types: {', '.join(types)}")
+    return quota
 
 
 def _timed(text: str) -> tuple[float, str]:

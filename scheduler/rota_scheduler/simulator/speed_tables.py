@@ -67,6 +67,11 @@ def read_speeds(path: Path, gpu_types: Sequence[str]) -> SpeedTable:
 
 def read_models(path: Path) -> dict[str, ModelShape]:
     """The shapes of the models whose parameters are counted."""
+    rows = read_sheet(path, _SHAPE_COLUMNS, list(_SHAPE_COLUMNS))
+    lines: dict[str, int] = {}
+    for row in rows:
+        if (first := lines.setdefault(spelling(row.text("model")), row.line)) != row.line:
+            raise row.error("model", f"line {first} already gives this shape")
     return {
         spelling(row.text("model")): ModelShape(
             parameters=row.whole("parameters", most=10**14),
@@ -75,7 +80,7 @@ def read_models(path: Path) -> dict[str, ModelShape]:
             sequence=row.whole("sequence", most=2**24),
             global_batch=row.whole("globalBatch", most=2**24),
         )
-        for row in read_sheet(path, _SHAPE_COLUMNS, list(_SHAPE_COLUMNS))
+        for row in rows
         if row.has("parameters")
     }
 
