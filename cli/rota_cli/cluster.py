@@ -98,7 +98,8 @@ class Cluster:
         raise UserError(f"there is no TrainingJob {name!r} in namespace {self.namespace}", next_step)
 
     def check_installed(self) -> None:
-        self.read(ROTA)
+        with ignoring(HTTPStatus.FORBIDDEN):
+            self.read(ROTA)
 
     def job_names(self) -> list[str]:
         with (
@@ -125,6 +126,8 @@ class Cluster:
             with self._pool.request(
                 method, url, body=body, headers=headers, timeout=timeout, preload_content=False, redirect=False
             ) as answer:
+                if answer.status == HTTPStatus.FORBIDDEN and path.startswith(f"{ROTA}/"):
+                    self.check_installed()  # Without rota there is no role that grants its resources either.
                 if answer.status >= HTTPStatus.MULTIPLE_CHOICES:
                     raise _refusal(path, answer.status, answer.read(2**20))
                 yield answer

@@ -1,5 +1,6 @@
 """The `rota` command: it lists the commands of `commands/` and prints their errors."""
 
+import gc
 import os
 import shlex
 import sys
@@ -44,6 +45,7 @@ app.add_typer(sandbox.app, name="sandbox")
 
 
 def main() -> None:
+    gc.set_threshold(200_000, 20, 20)  # Imports and decoded lists are many objects that stay: no use walking them.
     try:
         app()
     except UserError as error:

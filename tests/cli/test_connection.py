@@ -40,7 +40,8 @@ def closed_port():
 def server_without_rota():
     class Answers(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(404 if self.headers["Authorization"] == "Bearer t" else 401)
+            engineer = 404 if self.path.startswith("/apis/rota.dev/v1alpha1?") else 403
+            self.send_response({"Bearer t": 404, "Bearer engineer": engineer}.get(self.headers["Authorization"], 401))
             self.end_headers()
             self.wfile.write(b"404 page not found")
 
@@ -65,6 +66,7 @@ def test_a_bad_context_or_login_is_named(tmp_path, server_without_rota):
     port = server_without_rota
     assert "context 'there'" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port), "--context", "there")
     assert "Log in again" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port, {"token": "old"}))
+    assert "rota's CRDs" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port, {"token": "engineer"}))
     plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable, "args": ["-c", "exit('no')"]}
     assert "login command failed" in error_of("status", "--kubeconfig", kubeconfig(tmp_path, port, {"exec": plugin}))
 

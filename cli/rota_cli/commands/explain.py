@@ -1,6 +1,7 @@
 """`rota explain`: why a job waits or has what it has, or what would become of one that is not submitted yet."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -39,9 +40,12 @@ def explain(
 
 
 def _states(cluster: "Cluster", name: str, watch: bool) -> Iterator[tuple[str, "Explanation"]]:
+    from pydantic import ValidationError
+
     from rota_cli.cluster import ROTA
     from rota_cli.explanation.report import Explanation
-    from rota_operator.api.resources import TrainingJob
+    from rota_operator.api.job_spec import TrainingJobSpec
+    from rota_operator.api.job_status import TrainingJobStatus
 
     first = cluster.job(name)
     name = first["metadata"]["name"]
@@ -49,10 +53,11 @@ def _states(cluster: "Cluster", name: str, watch: bool) -> Iterator[tuple[str, "
     for event, raw in chain([("ADDED", first)], changes):
         if event == "DELETED":
             raise UserError(f"{name} was deleted")
-        job = TrainingJob.model_validate(raw)
-        status = job.status
+        status, spec = TrainingJobStatus.model_validate(raw.get("status", {})), TrainingJobSpec(template={})
+        with suppress(ValidationError):  # The status then says what is wrong with the spec.
+            spec = TrainingJobSpec.model_validate(raw.get("spec"))
         heading = f"{cluster.namespace}/{name} is {status.phase}{': ' if status.message else ''}{status.message}"
-        yield heading, Explanation(cluster.namespace, name, job.spec, status, [])
+        yield heading, Explanation(cluster.namespace, name, spec, status, [])
         if status.finished:
             return
 
