@@ -40,10 +40,12 @@ def closed_port():
 def server_without_rota():
     class Answers(BaseHTTPRequestHandler):
         def do_GET(self):
+            admin = 404 if "rota.dev" in self.path else 200
             engineer = 404 if self.path.startswith("/apis/rota.dev/v1alpha1?") else 403
-            self.send_response({"Bearer t": 404, "Bearer engineer": engineer}.get(self.headers["Authorization"], 401))
+            code = {"Bearer t": admin, "Bearer engineer": engineer}.get(self.headers["Authorization"], 401)
+            self.send_response(code)
             self.end_headers()
-            self.wfile.write(b"404 page not found")
+            self.wfile.write(b'{"items": []}' if code == 200 else b"not for you")
 
     with HTTPServer(("127.0.0.1", 0), Answers) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,)).start()

@@ -1,16 +1,12 @@
 """The cluster's GPUs by type, and who has them."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
 from rota_cli.cluster import Json
 from rota_cli.overview.jobs import Job
-from rota_operator.api.resources import GPUType
-from rota_operator.planning.gpu_types import GpuTypes
-from rota_operator.view.nodes import read_node
-from rota_operator.view.requests import pod_amounts
 
 
 class Pool(Struct, rename="camel"):
@@ -26,10 +22,21 @@ class Pool(Struct, rename="camel"):
 
 
 def count_pools(
-    raw_nodes: list[Json], declared: list[Json], jobs: Iterable[Job] | None, others: list[Json] | None, resource: str
+    raw_nodes: list[Json],
+    declared: list[Json],
+    read_jobs: Callable[[], list[Job] | None],
+    others: list[Json] | None,
+    resource: str,
 ) -> list[Pool]:
+    # Imported here, where it costs no time: the API server is still busy with the list of jobs.
+    from rota_operator.api.resources import GPUType
+    from rota_operator.planning.gpu_types import GpuTypes
+    from rota_operator.view.nodes import read_node
+    from rota_operator.view.requests import pod_amounts
+
     nodes = [read_node(raw, resource) for raw in raw_nodes]
     type_of = GpuTypes(nodes, {raw["metadata"]["name"]: GPUType.model_validate(raw) for raw in declared}).of_node
+    jobs = read_jobs()
     assigned, taken = _assigned(jobs or ()), Counter[str]()
     for pod in others or ():
         taken[pod["spec"].get("nodeName", "")] += int(pod_amounts(pod["spec"]).get(resource, 0))

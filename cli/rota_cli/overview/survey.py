@@ -37,9 +37,10 @@ def survey(cluster: Cluster, all_namespaces: bool) -> Survey:
         lists = [threads.submit(visible, path) for path in ("/api/v1/nodes", f"{ROTA}/gputypes", f"{ROTA}/queues")]
         lists.append(threads.submit(visible, "/api/v1/pods", **_OTHER_PODS))
         environment = threads.submit(operator_environment, cluster)
-        jobs, everyones = reading.result()
         nodes, gpu_types, queues, others = (each.result() for each in lists)
         resource = (environment.result() or {}).get("ROTA_GPU_RESOURCE", GPU_RESOURCE)
+        pools = count_pools(nodes or [], gpu_types or [], lambda: reading.result()[1], others, resource)
+    jobs, everyones = reading.result()
     left_out = []
     if nodes is None:
         left_out.append("pools, since you may not list nodes")
@@ -47,7 +48,6 @@ def survey(cluster: Cluster, all_namespaces: bool) -> Survey:
         left_out.append("the use of pools, since you may not list the jobs and pods of all namespaces")
     if queues is None:
         left_out.append("queues, since you may not list them")
-    pools = count_pools(nodes or [], gpu_types or [], everyones, others, resource)
     return Survey(pools, [_queue(raw) for raw in queues or ()], jobs, left_out)
 
 
