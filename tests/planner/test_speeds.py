@@ -6,7 +6,7 @@ import pytest
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.gpu_names import resolve
 from rota_scheduler.performance.speeds import Speeds
-from rota_scheduler.snapshot import Throughput
+from rota_scheduler.snapshot import PolicyName, Throughput
 
 from .scenarios import job, nodes, settled, snapshot
 
@@ -68,3 +68,15 @@ def test_names_match_by_whole_words():
     assert resolve("a100", known) == known[:2]
     assert resolve("A10", known) == known[2:]
     assert resolve("A100", [*known, "a100"]) == ["a100"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("policy", PolicyName)
+@pytest.mark.parametrize("measured", [(), (Throughput("A100", 1, 1e9),)])
+def test_one_absurd_speed_disturbs_no_other_job(policy, measured):
+    absurd = job("absurd", (1, 2), speeds={"A100": 1e-300, "V100": 1e9}, measured=measured, steps_remaining=1000)
+    slow = job("slow", speeds={"A100": 1e-300}, steps_remaining=1000)
+    result = settled(
+        snapshot(nodes(1), [absurd, slow, job("sane", 4, speeds={"A100": 1}, steps_remaining=1e4)], policy=policy)
+    )
+    assert not result.waiting

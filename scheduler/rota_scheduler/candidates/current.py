@@ -9,6 +9,7 @@ from rota_scheduler.arrays import codes, floats, max_by, run_starts
 from rota_scheduler.candidates.table import MIXED_POOL, Candidates
 from rota_scheduler.candidates.variants import Variants
 from rota_scheduler.fleet import Fleet
+from rota_scheduler.performance.speeds import plausible
 from rota_scheduler.snapshot import Job
 from rota_scheduler.standing import Standing
 from rota_scheduler.terms import MIXED
@@ -47,11 +48,12 @@ def current_rows(
     twins = twins.take(exact | (np.bincount(twins.job, exact, len(jobs)) == 0)[twins.job])
     rate = max_by(twins.job, twins.rate * (twins.max_nodes >= nodes[twins.job]), len(jobs))[intact]
     rate = np.where(rate > 0, rate, -max_by(twins.job, -twins.rate, len(jobs))[intact])
+    expected = plausible(floats([assignment.steps_per_second or 1 for assignment in assignments]))
     rows = Candidates(
         job=intact,
         pool=pool[intact],
         gpus=gpus[intact],
-        rate=np.where(rate > 0, rate, floats([assignment.steps_per_second or 1 for assignment in assignments])),
+        rate=np.where(rate > 0, rate, expected),
         stall=np.zeros(len(intact)),
         current=np.ones(len(intact), dtype=bool),
         max_nodes=nodes[intact],

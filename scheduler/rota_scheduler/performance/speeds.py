@@ -25,6 +25,8 @@ TFLOPS_EXPONENT = 0.5
 MAX_ABSENT_TYPES = 8
 """Rows for types that the cluster lacks still tell how a job scales. This many such types are kept."""
 SIZES = MAX_GPUS + 1
+SLOWEST, FASTEST = 1e-9, 1e12
+"""Steps a second. One job's absurd claim must not overflow the sums and powers that all jobs share."""
 
 
 class Rows(NamedTuple):
@@ -87,12 +89,12 @@ class Speeds:
         rates[found] = self._best.speed[at[found]]
         if not found.all():
             rates[~found] = self._estimate(cell[~found], gpus[~found])
-        return rates
+        return plausible(rates)
 
     def spread(self, job: Ints, pool: Ints, gpus: Ints) -> tuple[Ints, Ints, Floats]:
         """For the (sorted) configurations known on more nodes than they need: which, on how many, and how fast."""
         at, found = _find((job * self._width + pool) * SIZES + gpus, self._spread.key)
-        return at[found], self._spread.nodes[found], self._spread.speed[found]
+        return at[found], self._spread.nodes[found], plausible(self._spread.speed[found])
 
     def _read(self, jobs: Sequence[Job], fleet: Fleet) -> Rows:
         """A row for each type that a given row names, sorted so that the one to believe comes first."""
@@ -110,7 +112,7 @@ class Speeds:
         nodes[(nodes - 1) * node_gpus < gpus] = 0
         job, declared = np.divmod(group[source], 2)
         key = (job * len(self._types) + kind) * SIZES + gpus
-        rows = Rows(key, floats([row.steps_per_second for row in given])[source], nodes, declared == 0)
+        rows = Rows(key, plausible(floats([row.steps_per_second for row in given]))[source], nodes, declared == 0)
         vagueness = 1023 - ints(map(len, names))[name[source]]
         order = np.argsort(key, kind="stable")
         if not np.diff(key[order]).all():
@@ -164,6 +166,11 @@ class Speeds:
             log_speed[~has_rows] += complete(levels.reshape(-1, self._width), prior).ravel()[cell[~has_rows]]
         only_zeros = ~has_rows & _find(self._best.key // SIZES, cell)[1]
         return np.where(only_zeros, 0, np.exp(log_speed))
+
+
+def plausible(speeds: Floats) -> Floats:
+    """0, which means "can't run", stays 0."""
+    return np.where(speeds > 0, speeds.clip(SLOWEST, FASTEST), 0.0)
 
 
 def _find(sorted_keys: Ints, keys: Ints) -> tuple[Ints, Bools]:
