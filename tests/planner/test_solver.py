@@ -25,3 +25,14 @@ def test_solutions_fit_and_come_near_their_bound(sizes, kinds_of_job):
     assert (load <= capacity).all() and load.sum() >= 0.99 * capacity.sum()
     assert solution.shortfall <= 0.01 * problem.value[solution.rows].sum()
     assert (solve(problem, capacity).rows == solution.rows).all()
+
+
+def test_no_room_is_left_that_a_job_of_little_value_could_have():
+    capacity = np.array([8.0, 11, 7])
+    for seed in range(20):
+        problem = choices(12, (1, 3, 5), 12, seed)
+        problem.value[problem.job < 4] *= 1e-6
+        problem.value[(problem.job >= 4) & (problem.kind % 3 == 0)] = 0
+        rows = solve(problem, capacity).rows
+        full = (problem.use[problem.kind[rows]].sum(axis=0) == capacity).all()
+        assert full or {0, 1, 2, 3} <= set(problem.job[rows]), f"seed {seed}"

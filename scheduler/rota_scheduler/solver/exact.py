@@ -6,6 +6,7 @@ from rota_scheduler.arrays import Ints
 from rota_scheduler.solver.knapsack import Knapsack
 from rota_scheduler.solver.model import Restriction, run
 from rota_scheduler.solver.relaxation import Relaxation
+from rota_scheduler.solver.rounding import upgrade
 
 COLUMNS = 300
 DETERMINISTIC_SECONDS = 0.02
@@ -37,5 +38,5 @@ def polish(problem: Knapsack, relaxation: Relaxation, x: Ints, tolerance: float,
         return x, bound
     found = np.rint(restriction.expand(solver.variable_values())).astype(np.int64)
     if problem.value @ found > value + 1e-9 and problem.fits(found):
-        x = found
+        x = upgrade(problem, found, relaxation.prices)  # CP-SAT stops at its gap, with room left for small values
     return x, min(bound, max(solver.best_objective_bound(), bound - horizon))
