@@ -7,7 +7,7 @@ import pytest
 from e2e.cluster import Cluster
 from rota_cli.sandbox.lifecycle import Sandbox
 
-VALUES = ("config.backoffSeconds=1", "plainPods.namespaces={*}")
+VALUES = ("config.backoffSeconds=1",)
 """Chart values of every sandbox here."""
 
 

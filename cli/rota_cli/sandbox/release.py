@@ -26,6 +26,7 @@ NAMESPACE = "rota-system"
 _VALUES: tuple[str, ...] = ("operator.replicas=1", "scheduler.replicas=1", "scheduler.leaderElection=false")
 # All pods share this machine's disk, and people watch a sandbox more closely than a cluster.
 _VALUES += ("config.requireCheckpointVolume=false", "config.progressSeconds=1", "config.statusSeconds=2")
+_VALUES += ("plainPods.namespaces={*}",)  # Its one user is its admin.
 
 
 def render(programs: Path, values: Sequence[str]) -> list[Object]:
