@@ -1,6 +1,7 @@
 """Why a job waits, in words that name no other job and that stay the same while the cause does."""
 
 import logging
+import math
 
 import numpy as np
 
@@ -62,7 +63,8 @@ class Explainer:
         job, fleet = self._menu.jobs[at], self._fleet
         pools = allowed_pools(job, fleet)
         if not fleet.pools:
-            return Reason.NO_GPU_TYPE, "the cluster has no ready node with GPUs"
+            untyped = " of a known type" if any(node.gpus for node in fleet.nodes) else ""
+            return Reason.NO_GPU_TYPE, f"the cluster has no ready node with GPUs{untyped}"
         if not pools:
             return (
                 Reason.NO_GPU_TYPE,
@@ -80,7 +82,8 @@ class Explainer:
             return Reason.NO_MATCHING_NODE, (
                 f"needs {_gpus(least)} of one type; its node selector, affinity and tolerations admit {admitted}"
             )
-        if lacking := self._lacking(at, pools, need.worker_gpus or 1):
+        hosts = int(fleet.by_pool(need.site.eligible * 1)[pools].max())
+        if lacking := self._lacking(at, pools, need.worker_gpus or math.ceil(least / hosts)):
             return Reason.NODE_RESOURCES, f"no node with suitable GPUs has as much {lacking} as one worker needs"
         if job.out_of_memory or job.gpu_memory_mib or job.model:
             return Reason.OUT_OF_MEMORY, "no GPU type, size and plan that it allows has enough GPU memory for it"
@@ -133,7 +136,10 @@ class Explainer:
                 f"{needs}; too many are taken by other schedulers' pods or jobs that can't be stopped now",
             )
         if (room * ~self._menu.standing.closed[span]).sum() < gpus:
-            return Reason.NO_MATCHING_NODE, f"{needs}; the nodes that have room are cordoned or about to go"
+            return (
+                Reason.NO_MATCHING_NODE,
+                f"{needs}; the nodes that have room are cordoned, about to go or have lost GPUs",
+            )
         if (room * ~layout.closed[int(layout.unstoppable[self._menu.rows.job[row]])][span]).sum() < gpus:
             return Reason.GPUS_BUSY, f"{needs}; the room is held for a job that has waited longer"
         if not struck and self._free[pool] < gpus:
