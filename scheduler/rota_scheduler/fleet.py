@@ -5,6 +5,7 @@ from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from rota_scheduler.arrays import Bools, Ints, Key, codes, ints, max_by
 from rota_scheduler.gpu_names import resolve
@@ -17,7 +18,7 @@ class Fleet:
     """Nodes are sorted by pool, then name, so a pool is a slice. Nodes without GPUs come last, in no pool."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.nodes = sorted(snapshot.nodes, key=lambda node: (not _in_pool(node), node.gpu_type, node.name))
+        self.nodes = sorted(_with_lost_gpus(snapshot), key=lambda node: (not _in_pool(node), node.gpu_type, node.name))
         self.index = {node.name: at for at, node in enumerate(self.nodes)}
         self.pool_names = list(dict.fromkeys(node.gpu_type for node in self.nodes if _in_pool(node)))
         self.pool_index = {name: at for at, name in enumerate(self.pool_names)}
@@ -82,6 +83,19 @@ class Fleet:
 
     def _meeting(self, requirement: Requirement) -> Bools:
         return _where(self.label(requirement.key), requirement.accepts)
+
+
+def _with_lost_gpus(snapshot: Snapshot) -> Iterable[Node]:
+    """GPUs that a worker runs on but its node no longer offers, as while a device plugin restarts, count as used."""
+    nodes = {node.name: node for node in snapshot.nodes}
+    for worker in (worker for job in snapshot.jobs if job.current for worker in job.current.workers):
+        node = nodes.get(worker.node)
+        if node and worker.gpus > node.gpus:
+            used = node.used_gpus + worker.gpus - node.gpus
+            nodes[node.name] = replace(
+                node, gpu_type=node.gpu_type or worker.gpu_type, gpus=worker.gpus, used_gpus=used
+            )
+    return nodes.values()
 
 
 def _in_pool(node: Node) -> bool:

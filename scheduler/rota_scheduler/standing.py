@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rota_scheduler.arrays import bools, ints
+from rota_scheduler.arrays import bools, ints, max_by, min_by
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.sharing.occupancy import Occupancy
 from rota_scheduler.snapshot import Job, JobClass, Settings
@@ -47,6 +47,10 @@ class Standing:
         self.kept_gpus = np.bincount(self.job, self.gpus, len(jobs)).astype(np.int64)
         self.intact = (np.diff(self.first_worker) > 0) & (np.bincount(job[~stays], minlength=len(jobs)) == 0)
         """It can go on exactly as it is."""
+        pools = fleet.pool[self.node] * 1.0
+        lowest, highest = min_by(self.job, pools, len(jobs)), max_by(self.job, pools, len(jobs))
+        self.pool = np.where(self.intact & (lowest == highest), lowest, -1).astype(np.int64)
+        """The one pool that an intact job is in; -1 for all others."""
         self.pinned = self.intact & (
             ~self.resumable | self.starting & ~self.opportunistic | self.rescued | settings.freeze
         )

@@ -199,6 +199,18 @@ def test_a_node_that_loses_gpus_has_none_free_and_its_jobs_run_on(world):
     assert [world.gpus(name) for name in "abc"] == [4, 4, 0]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [{"status": {"allocatable": {GPU_RESOURCE: "0"}}}, {"spec": {"taints": [{"key": "a", "effect": "NoSchedule"}]}}],
+)
+def test_a_resumable_job_outlasts_a_device_plugins_restart_and_a_new_taint(world, change):
+    world.nodes("A100", 1, 8)
+    world.start(long_job())
+    world.edit_node("a100-0", change)
+    world.assert_still()
+    assert world.gpus("long") == 8
+
+
 @pytest.mark.parametrize("state", ["bound", "nominated", "terminating"])
 def test_other_schedulers_pods_hold_their_gpus(world, state):
     world.nodes("A100", 1, 8)

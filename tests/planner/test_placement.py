@@ -3,7 +3,7 @@
 import pytest
 
 from rota_scheduler.decision import Reason
-from rota_scheduler.snapshot import Constraints, Node, Requirement, Taint, Toleration
+from rota_scheduler.snapshot import Constraints, Node, PolicyName, Requirement, Taint, Throughput, Toleration
 
 from .scenarios import gpus_of, job, nodes, settled, snapshot
 
@@ -129,6 +129,25 @@ def test_a_small_job_is_moved_to_free_a_whole_node():
     assert sum(result.assignments[each.name].same_work(each.current) for each in jobs) == 1
 
 
+@pytest.mark.parametrize("policy", PolicyName)
+@pytest.mark.parametrize(
+    "changed",
+    [node("a", taints=(Taint("maintenance"),)), node("a", 6), node("a", 0), Node("a")],
+    ids=["tainted", "two GPUs lost", "all lost", "type lost too"],
+)
+def test_a_job_runs_on_where_it_could_not_start_again(changed, policy):
+    linear = (Throughput("A100", 8, 1), Throughput("A100", 16, 2))
+    gang = job("gang", (8, 16), on={"a": 8, "b": 8}, steps_remaining=1e6, throughput=linear)
+    result = settled(snapshot([changed, node("b")], [gang], policy=policy))
+    assert result.assignments["gang"].same_work(gang.current)
+
+
+def test_gpus_that_a_node_has_lost_go_to_no_other_job():
+    jobs = [job("long", 8, on={"a": 8}, steps_remaining=1e7, speeds={"A100": 1})]
+    jobs.append(job("short", 8, steps_remaining=1, speeds={"A100": 1}))
+    assert gpus_of(settled(snapshot([node("a", 6)], jobs))) == {"long": 8}
+
+
 @pytest.mark.parametrize(
     ("fields", "reason", "words"),
     [
@@ -138,6 +157,7 @@ def test_a_small_job_is_moved_to_free_a_whole_node():
         ({"speeds": {"a100": 0}}, Reason.NO_GPU_TYPE, "throughput is 0"),
         ({"constraints": Constraints(node_selector={"a": "b"})}, Reason.NO_MATCHING_NODE, "node selector"),
         ({"per_gpu": {"cpu": 65}}, Reason.NODE_RESOURCES, "as much cpu"),
+        ({"gpus": 16, "per_gpu": {"cpu": 9}}, Reason.NODE_RESOURCES, "as much cpu"),
         ({"per_worker": {"rdma/hca": 1}}, Reason.NODE_RESOURCES, "as much rdma/hca"),
         ({"gpus": 11}, Reason.TOO_LARGE, "equal workers"),
     ],

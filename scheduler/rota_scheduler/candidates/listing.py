@@ -13,6 +13,7 @@ from rota_scheduler.needs import Needs
 from rota_scheduler.performance.plans import best_plans
 from rota_scheduler.performance.speeds import Speeds
 from rota_scheduler.snapshot import Job
+from rota_scheduler.standing import Standing
 from rota_scheduler.terms import MAX_GPUS
 
 
@@ -20,10 +21,11 @@ def fresh_rows(job: Ints, pool: Ints, gpus: Ints, rate: Floats, max_nodes: Ints,
     return Candidates(job, pool, gpus, rate, np.zeros(len(job)), np.zeros(len(job), dtype=bool), max_nodes, variant)
 
 
-def listed_rows(jobs: Sequence[Job], needs: Needs, speeds: Speeds) -> Candidates:
+def listed_rows(jobs: Sequence[Job], needs: Needs, speeds: Speeds, standing: Standing) -> Candidates:
     """Of the jobs without a model. A size has one row, and one more for each wider spread whose speed is known."""
     job, pool, gpus = configurations(jobs, needs.fleet)
     nodes = fewest_nodes(needs, needs.of_job[job], pool, gpus)
+    nodes = _or_as_it_runs(nodes, job, pool, gpus, standing)
     job, pool, gpus, nodes = (column[nodes > 0] for column in (job, pool, gpus, nodes))
     rows = fresh_rows(job, pool, gpus, speeds.rates(job, pool, gpus), gpus.copy(), np.zeros_like(job))
     compact, spread_nodes, spread_rate = speeds.spread(job, pool, gpus)
@@ -35,7 +37,7 @@ def listed_rows(jobs: Sequence[Job], needs: Needs, speeds: Speeds) -> Candidates
     return rows.take(rows.rate > 0)
 
 
-def modelled_rows(jobs: Sequence[Job], needs: Needs, variants: Variants) -> Candidates:
+def modelled_rows(jobs: Sequence[Job], needs: Needs, variants: Variants, standing: Standing) -> Candidates:
     """Of the jobs with a model: the best execution plans for each size."""
     fleet = needs.fleet
     modelled = [(at, job) for at, job in enumerate(jobs) if job.model and job.gpus.min]
@@ -60,6 +62,7 @@ def modelled_rows(jobs: Sequence[Job], needs: Needs, variants: Variants) -> Cand
     if not options:
         return rows
     nodes = fewest_nodes(needs, variants.need(rows), rows.pool, rows.gpus)
+    nodes = _or_as_it_runs(nodes, rows.job, rows.pool, rows.gpus, standing)
     # A modelled spread that the job's shape can't meet is still the nearest guess at its speed.
     widest = rows.max_nodes == _largest_of_size(rows, rows.max_nodes)
     rows = replace(rows, max_nodes=np.where(widest, np.maximum(rows.max_nodes, nodes), rows.max_nodes))
@@ -70,6 +73,12 @@ def gpuless_rows(jobs: Sequence[Job]) -> Candidates:
     job = ints([at for at, job in enumerate(jobs) if not job.gpus.min])
     zeros = np.zeros_like(job)
     return fresh_rows(job, zeros + MIXED_POOL, zeros, zeros + 1.0, zeros + MAX_GPUS, zeros)
+
+
+def _or_as_it_runs(nodes: Ints, job: Ints, pool: Ints, gpus: Ints, standing: Standing) -> Ints:
+    """A job's present type and size stay listed where it could not start again: a new taint evicts no pod."""
+    present = (pool == standing.pool[job]) & (gpus == standing.kept_gpus[job])
+    return np.where(present & (nodes == 0), np.diff(standing.first_worker)[job], nodes)
 
 
 def _size_keys(rows: Candidates) -> Ints:

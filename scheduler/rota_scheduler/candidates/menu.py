@@ -43,8 +43,8 @@ class Menu:
         self.anchored = (standing.kept_gpus > 0) & (standing.opportunistic | bools([job.live_resize for job in jobs]))
         """It grows or shrinks around the nodes that it has."""
 
-        offered = listed_rows(jobs, needs, self._speeds)
-        for more in (modelled_rows(jobs, needs, variants), gpuless_rows(jobs), *self._current_mixes()):
+        offered = listed_rows(jobs, needs, self._speeds, standing)
+        for more in (modelled_rows(jobs, needs, variants, standing), gpuless_rows(jobs), *self._current_mixes()):
             offered = offered.join(more) if len(more) else offered
         self._promised = self._promised_rates(offered)
         offered = offered.take(offered.rate >= self._promised[offered.job])
