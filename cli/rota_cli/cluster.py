@@ -21,6 +21,8 @@ from rota_operator.api.names import API_VERSION
 Json = dict[str, Any]
 
 ROTA = f"/apis/{API_VERSION}"
+CACHED = {"resourceVersion": "0"}
+"""Has a long list served from the API server's cache. It may be a moment behind, and costs far less than etcd's."""
 _TIMEOUT = urllib3.Timeout(connect=10, read=70)
 _STREAM_TIMEOUT = urllib3.Timeout(connect=10, read=None)
 _NAMES_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
@@ -104,7 +106,7 @@ class Cluster:
     def job_names(self) -> list[str]:
         with (
             ignoring(HTTPStatus.FORBIDDEN),
-            self._answer("GET", self.path(ROTA, "trainingjobs"), {}, {"Accept": _NAMES_ONLY}) as answer,
+            self._answer("GET", self.path(ROTA, "trainingjobs"), CACHED, {"Accept": _NAMES_ONLY}) as answer,
         ):
             return [job["metadata"]["name"] for job in msgspec.json.decode(answer.read())["items"] or ()]
         return []

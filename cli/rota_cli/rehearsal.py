@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from rota_cli.cluster import Cluster, Json, Refused, ignoring
+from rota_cli.cluster import CACHED, Cluster, Json, Refused, ignoring
 from rota_cli.installation import operator_environment
 from rota_operator.planning.rehearsal import rehearse
 from rota_operator.settings import Settings
@@ -44,7 +44,7 @@ def _list(cluster: Cluster, path: str) -> tuple[str, list[Json], bool]:
     """A kind's name, its objects, and whether those are all or only the namespace's."""
     root, plural = path.rsplit("/", 1)
     try:
-        return plural, cluster.items(path), True
+        return plural, cluster.items(path, **CACHED), True
     except Refused as refusal:
         if refusal.status == HTTPStatus.NOT_FOUND:  # An older cluster has no such API.
             return plural, [], True

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 import msgspec
 
-from rota_cli.cluster import ROTA, Cluster, Json, ignoring
+from rota_cli.cluster import CACHED, ROTA, Cluster, Json, ignoring
 from rota_cli.installation import operator_environment
 from rota_cli.output import table
 from rota_cli.overview.jobs import Job, JobList, JobTable, short_type
@@ -29,7 +29,7 @@ class Survey(msgspec.Struct, rename="camel"):
 def survey(cluster: Cluster, all_namespaces: bool) -> Survey:
     def visible(path: str, **query: str) -> list[Json] | None:
         with ignoring(HTTPStatus.FORBIDDEN):
-            return cluster.items(path, **query)
+            return cluster.items(path, **query, **CACHED)
         return None
 
     with ThreadPoolExecutor(6) as threads:
@@ -55,9 +55,9 @@ def _jobs(cluster: Cluster, all_namespaces: bool) -> tuple[list[Job], list[Job] 
     """Those to show, and all that there are if the user may know, since they take up the pools."""
     decode = msgspec.json.Decoder(JobList).decode
     with ignoring(*(() if all_namespaces else (HTTPStatus.FORBIDDEN,))):
-        jobs = decode(cluster.read(ALL_JOBS)).items
+        jobs = decode(cluster.read(ALL_JOBS, **CACHED)).items
         return [job for job in jobs if all_namespaces or job.metadata.namespace == cluster.namespace], jobs
-    return decode(cluster.read(cluster.path(ROTA, "trainingjobs"))).items, None
+    return decode(cluster.read(cluster.path(ROTA, "trainingjobs"), **CACHED)).items, None
 
 
 def _queue(raw: Json) -> Json:
