@@ -70,7 +70,9 @@ class Control:
             with health.cycle_running():
                 await self._once(health)
             # Events that come meanwhile are taken together, so a busy cluster can't keep the planner at full load.
-            await asyncio.sleep(min(2 * (time.monotonic() - began), LONGEST_REST_SECONDS))
+            rest_seconds = min(2 * (time.monotonic() - began), LONGEST_REST_SECONDS)
+            await asyncio.sleep(rest_seconds * (2 if self.cycle.writer.in_burst(self._clock()) else 1))
+            await self.cycle.writer.catch_up()
             # Not `wait_for`: in Python 3.11 that swallows a cancellation which comes together with an event.
             with suppress(TimeoutError):
                 async with asyncio.timeout(since(self._clock(), self.cycle.next_run_at()) + 0.001):

@@ -1,5 +1,6 @@
 """The operator killed at any write, with a lagging watch and a flaky API server."""
 
+import asyncio
 import gc
 import random
 
@@ -7,6 +8,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from e2e.builders import job, template
+from rota_operator.clock import after
 from rota_operator.kube.client import ApiError
 from rota_operator.view.jobs import Job
 from tests.operator.fake_api import live
@@ -118,3 +120,29 @@ def test_deleted_jobs_leave_no_memory_and_no_series(world):
             world.api.remove(plural, raw)
     world.settle()
     assert footprint() == before
+
+
+def test_on_a_slow_server_launches_go_before_writes_that_only_inform(world):
+    world.nodes("A100", 4, 8)
+    world.start(job("old", 1))
+    world.edit("old", weight=2)
+    world.submit(*(job(f"sweep-{index}", 1) for index in range(12)))
+    writer, call, asked, answering = world.control.cycle.writer, world.api.call, [], asyncio.Event()
+
+    async def slowly(method, path, *rest, **query):
+        asked.append(path)
+        await answering.wait()
+        return await call(method, path, *rest, **query)
+
+    async def run():
+        await world.control.cycle.run()
+        writer.tick(after(world.now, 5))
+        await asyncio.sleep(0)
+        assert len(asked) == 12 and all("sweep" in path for path in asked)
+        answering.set()
+        await writer.drain()
+
+    world.api.call = slowly
+    world.runner.run(run())
+    world.wait(10)
+    assert world.status("old")["observedGeneration"] == 2

@@ -20,7 +20,7 @@ from rota_operator import metrics
 from rota_operator.api.base import Json
 from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.api.resources import TrainingJob
-from rota_operator.clock import Clock, after, since
+from rota_operator.clock import LONG_AGO, Clock, after, since
 from rota_operator.kube import paths
 from rota_operator.kube.client import Api, ApiError
 from rota_operator.planning.resource_quotas import OVER_QUOTA
@@ -40,9 +40,11 @@ CHORES_A_TICK = 4
 """Of each other kind: statuses in which only figures have moved, Events, dry runs."""
 BURST_JOBS = 16
 BURST_SECONDS = 2.0
-"""Launching that many jobs in this long is a burst."""
+"""Launching that many jobs in this long is a burst. So is having half as many under way, as on a slow server."""
 LONGEST_DELAY_SECONDS = 20.0
 """Of news, during a burst."""
+LONGEST_CATCH_UP_SECONDS = 3.0
+_POLL_SECONDS = 0.05
 _QUEUED_EVENTS = 4096
 _REVIEW_SECONDS = 300
 
@@ -55,6 +57,8 @@ class Writer:
         self._pods = PodWriter(api, view, settings)
         self._slots = asyncio.Semaphore(JOBS_AT_ONCE)
         self._tasks: set[asyncio.Task[None]] = set()
+        self._urgent: set[asyncio.Task[None]] = set()
+        self._crowded_at = LONG_AGO
         self._launches: deque[datetime] = deque(maxlen=BURST_JOBS)
         self._events: deque[Json] = deque(maxlen=_QUEUED_EVENTS)
         self._accepted: TTLCache[tuple[str, str], dict[str, float]] = TTLCache(1024, _REVIEW_SECONDS)
@@ -62,27 +66,40 @@ class Writer:
 
     def carry_out(self, job: Job, writes: Writes) -> None:
         job.launching = job.assignment if writes.create else None
-        self._for_job(job, self._write(job, writes))
+        task = self._for_job(job, self._write(job, writes))
+        self._urgent.add(task)
+        task.add_done_callback(self._urgent.discard)
 
     def in_burst(self, now: datetime) -> bool:
-        return len(self._launches) == BURST_JOBS and since(self._launches[0], now) < BURST_SECONDS
+        if len(self._urgent) >= BURST_JOBS / 2:
+            self._crowded_at = now
+        began_at = self._launches[0] if len(self._launches) == BURST_JOBS else LONG_AGO
+        return since(max(began_at, self._crowded_at), now) < BURST_SECONDS
 
     def tick(self, now: datetime) -> None:
-        """Starts the second lane's next few writes."""
+        """Starts the second lane's next few writes, unless its last are still under way: the server sets the pace."""
         burst = self.in_burst(now)
+        if len(self._tasks) - len(self._urgent) >= (1 if burst else NEWS_A_TICK // 2):
+            return
         idle = [job for job in self._view.jobs.values() if job.status is not job.stored or not job.reviewed]
         idle = [job for job in idle if not job.busy and not job.changed and job.write_after <= now]
         news, figures = self._unsaved(idle, now)
         if burst:
             news, figures = [job for job in news if since(job.saved_at, now) > LONGEST_DELAY_SECONDS], []
-        backlog = len(self._tasks) > JOBS_AT_ONCE
-        for jobs, most in ((news, CHORES_A_TICK if burst or backlog else NEWS_A_TICK), (figures, CHORES_A_TICK)):
+        for jobs, most in ((news, CHORES_A_TICK if burst else NEWS_A_TICK), (figures, CHORES_A_TICK)):
             for job in heapq.nsmallest(most, jobs, key=lambda job: job.saved_at):
                 self._for_job(job, self._save(job))
-        if not (burst or backlog):
+        if not burst:
             self._review([job for job in idle if not (job.reviewed or job.busy)], now)
             for _ in range(min(CHORES_A_TICK if news else NEWS_A_TICK // 2, len(self._events))):
                 self._spawn(self._post(self._events.popleft()))
+
+    async def catch_up(self) -> None:
+        """While many writes are queued, another cycle would only add to them, and take CPU time from them."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_CATCH_UP_SECONDS):
+                while len(self._urgent) > 3 * JOBS_AT_ONCE:
+                    await asyncio.sleep(_POLL_SECONDS)
 
     async def drain(self) -> None:
         while self._tasks:
@@ -192,7 +209,7 @@ class Writer:
         with suppress(ApiError):
             await self._api.call("POST", paths.core("events", event["metadata"]["namespace"]), event)
 
-    def _for_job(self, job: Job, work: Coroutine[Any, Any, None]) -> None:
+    def _for_job(self, job: Job, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def guarded() -> None:
             try:
                 await work
@@ -206,12 +223,13 @@ class Writer:
                     self._view.wake()
 
         job.busy = True
-        self._spawn(guarded())
+        return self._spawn(guarded())
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 def _wants_review(job: Job, now: datetime) -> bool:
