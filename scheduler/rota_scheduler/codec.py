@@ -18,4 +18,18 @@ def read_snapshot(data: bytes) -> Snapshot:
     try:
         return _decode_snapshot(data.decode("utf-8-sig"))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidSnapshot(" ".join(str(error).split())[:500]) from error
+        raise _invalid(error) from error
+
+
+def snapshot_from(document: object) -> Snapshot:
+    """For JSON or YAML that has been parsed already."""
+    try:
+        snapshot = msgspec.convert(document, Snapshot)
+        encode(snapshot)  # Parsers let half a surrogate pair through, which no plan could hold.
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _invalid(error) from error
+    return snapshot
+
+
+def _invalid(error: Exception) -> InvalidSnapshot:
+    return InvalidSnapshot(" ".join(str(error).split())[:500])

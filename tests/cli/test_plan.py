@@ -55,7 +55,13 @@ def test_the_example_is_planned_from_standard_input():
 
 @pytest.mark.parametrize(
     ("file", "stdin", "cause"),
-    [("missing.json", "", "No such file"), ("-", "", "0 documents"), ("-", '{"nodes": [{}], "jobs": []}', "name")],
+    [
+        ("missing.json", "", "No such file"),
+        ("-", "", "0 documents"),
+        ("-", '{"nodes": [{}], "jobs": []}', "name"),
+        ("-", '{"nodes": [], "jobs": [{"name": "a", "stepsRemaining": NaN}]}', "jobs[0].stepsRemaining"),
+        ("-", r'{"nodes": [], "jobs": [{"name": "\ud800"}]}', "surrogate"),
+    ],
 )
 def test_an_error_is_one_line(file, stdin, cause):
     done = rota("plan", file, stdin=stdin)

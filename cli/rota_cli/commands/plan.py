@@ -14,14 +14,14 @@ def plan(file: Annotated[Path, typer.Argument(help="A Snapshot as JSON or YAML; 
     import msgspec
 
     from rota_cli.documents import read_documents
-    from rota_scheduler.codec import InvalidSnapshot, encode, read_snapshot
+    from rota_scheduler.codec import InvalidSnapshot, encode, snapshot_from
 
     documents = read_documents(file)
     if len(documents) != 1:
         raise UserError(f"{file} holds {len(documents)} documents", "Give one Snapshot, with `nodes` and `jobs`")
     try:
-        snapshot = read_snapshot(msgspec.json.encode(documents[0]))
-    except (InvalidSnapshot, TypeError, UnicodeError, RecursionError) as error:
+        snapshot = snapshot_from(documents[0])
+    except InvalidSnapshot as error:
         raise UserError(f"{file} is not a valid Snapshot: {error}") from None
 
     from rota_scheduler.planner import plan as decide
