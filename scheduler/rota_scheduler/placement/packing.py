@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rota_scheduler.arrays import Bools, Ints
+from rota_scheduler.arrays import Bools, Ints, distinct_rows, ints
 from rota_scheduler.placement.eviction import displace
 from rota_scheduler.placement.layout import Layout
 from rota_scheduler.standing import Spot
@@ -55,32 +55,24 @@ class Packing:
         workers = workers[self._claims[workers]]
         np.subtract.at(self.layout.room.claimed, standing.node[workers], standing.gpus[workers])
 
-    def _place_all(self, rows: Ints) -> None:
+    def _hardest_first(self, rows: Ints) -> Ints:
+        """Jobs that resize in place, shrinking ones first; then by fewest usable nodes, widest workers and size."""
         menu, table = self._menu, self._menu.rows
-        job, need = table.job[rows], menu.need[rows]
-        freedom = np.array([site.eligible.sum() for site in menu.needs.sites])
-        site = np.array([each.site.index for each in menu.needs.all], dtype=np.int64)
-        rigid = np.array([each.worker_gpus or 0 for each in menu.needs.all], dtype=np.int64)[need]
-        width = np.maximum(
-            rigid, table.gpus[rows] // table.max_nodes[rows] * (table.max_nodes[rows] < table.gpus[rows])
-        )
-        growth = np.where(menu.anchored[job], np.sign(table.gpus[rows] - menu.standing.kept_gpus[job]), 2)
-        order = np.lexsort((-self._values[rows], -table.gpus[rows], -width, freedom[site[need]], growth))
-        last_spots: dict[object, list[Spot]] = {}
-        kinds = zip(
-            *(
-                column[order].tolist()
-                for column in (
-                    need,
-                    table.pool[rows],
-                    table.gpus[rows],
-                    menu.standing.assigned[job],
-                    self.layout.unstoppable[job],
-                )
-            ),
-            strict=True,
-        )
-        for row, at, kind in zip(rows[order].tolist(), job[order].tolist(), kinds, strict=True):
+        job, need, gpus, max_nodes = table.job[rows], menu.need[rows], table.gpus[rows], table.max_nodes[rows]
+        usable_nodes = ints(site.eligible.sum() for site in menu.needs.sites)
+        site = ints(each.site.index for each in menu.needs.all)[need]
+        worker_gpus = ints(each.worker_gpus or 0 for each in menu.needs.all)[need]
+        width = np.maximum(worker_gpus, gpus // max_nodes * (max_nodes < gpus))
+        growth = np.where(menu.anchored[job], np.sign(gpus - menu.standing.kept_gpus[job]), 2)
+        return rows[np.lexsort((-self._values[rows], -gpus, -width, usable_nodes[site], growth))]
+
+    def _place_all(self, rows: Ints) -> None:
+        menu, table, rows = self._menu, self._menu.rows, self._hardest_first(rows)
+        job = table.job[rows]
+        traits = (menu.need[rows], table.pool[rows], table.gpus[rows])
+        kinds = distinct_rows(*traits, menu.standing.assigned[job], self.layout.unstoppable[job])[1]
+        last_spots: dict[int, list[Spot]] = {}
+        for row, at, kind in zip(rows.tolist(), job.tolist(), kinds.tolist(), strict=True):
             if menu.anchored[at]:
                 self._release(np.arange(*menu.standing.first_worker[at : at + 2]))
             elif kind in last_spots and self._fits_again(row, last_spots[kind]):

@@ -120,11 +120,10 @@ class Room:
         if need.site.apart:
             apart = self.fleet.label(need.site.apart)[0][hosts[order]]
             order = order[np.sort(np.unique(apart, return_index=True)[1])]
-        domains = [] if kept else [self.fleet.domain]
         if need.site.together:
             order = _best_domain(order, self.fleet.label(need.site.together)[0][hosts], slots, rank, workers)
-        for domain in domains:
-            within = _best_domain(order, domain[hosts], slots, rank, workers)
+        if not kept:
+            within = _best_domain(order, self.fleet.domain[hosts], slots, rank, workers)
             order = within if len(within) else order
         if slots[order].sum() < workers:
             return []
