@@ -445,6 +445,71 @@ spec:
                   type: string
                 maxItems: 16
                 type: array
+              configurations:
+                description: The only combinations of type, size and plan allowed, within `gpus`. They are trusted to
+                  fit in memory.
+                items:
+                  properties:
+                    gpuType:
+                      description: 'A GPU type, or some words of its name: `A100` matches `NVIDIA-A100-SXM4-80GB`.'
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    gpus:
+                      description: The whole job's GPUs.
+                      maximum: 65536
+                      minimum: 1
+                      type: integer
+                    plan:
+                      description: The execution plan, for jobs that have `plans`.
+                      properties:
+                        data:
+                          default: 1
+                          description: The data-parallel degree.
+                          maximum: 65536
+                          minimum: 1
+                          type: integer
+                        tensor:
+                          default: 1
+                          description: The tensor-parallel degree.
+                          maximum: 65536
+                          minimum: 1
+                          type: integer
+                        pipeline:
+                          default: 1
+                          description: The number of pipeline stages.
+                          maximum: 65536
+                          minimum: 1
+                          type: integer
+                        accumulation:
+                          default: 1
+                          description: Micro-batches a step.
+                          maximum: 65536
+                          minimum: 1
+                          type: integer
+                        checkpointing:
+                          default: false
+                          description: Activations are recomputed.
+                          type: boolean
+                        zero:
+                          default: 0
+                          description: The ZeRO stage.
+                          enum:
+                          - 0
+                          - 2
+                          - 3
+                          type: integer
+                        offload:
+                          default: false
+                          description: Optimiser state is kept in host memory.
+                          type: boolean
+                      type: object
+                  required:
+                  - gpuType
+                  - gpus
+                  type: object
+                maxItems: 256
+                type: array
               liveResize:
                 default: false
                 description: The workers survive a resize, as those of a data-parallel job on rota's runtime do.
@@ -660,7 +725,7 @@ spec:
                     type: number
                     description: The speed that the planner expects.
                   cause:
-                    description: '`Policy`, `Starvation` or `Profiling`.'
+                    description: '`Policy`, `Starvation`, `Reclaim` or `Profiling`.'
                     type: string
                 required:
                 - gpuType
@@ -1035,7 +1100,7 @@ spec:
                     type: number
                     description: The speed that the planner expects.
                   cause:
-                    description: '`Policy`, `Starvation` or `Profiling`.'
+                    description: '`Policy`, `Starvation`, `Reclaim` or `Profiling`.'
                     type: string
                 required:
                 - gpuType

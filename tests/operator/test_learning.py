@@ -146,3 +146,34 @@ def test_the_reader_takes_only_a_short_direct_answer():
 
     first, *rest = asyncio.run(read_all())
     assert (first.steps, first.value("rota_loss"), rest, paths) == (7, None, [None] * 3, ["/metrics"] * 3)
+
+
+def test_a_job_runs_only_in_the_configurations_that_it_lists(world):
+    world.nodes("A100", 2, 8)
+    world.nodes("V100", 1, 8)
+    plan = {"data": 2, "tensor": 2, "zero": 2}
+    modelled = {"model": MODEL, "plans": [*TECHNIQUES, "tensor"]}
+    world.start(
+        job("plain", (1, 8), configurations=[{"gpuType": "V100", "gpus": 2}]),
+        job("planned", (1, 8), configurations=[{"gpuType": "A100", "gpus": 4, "plan": plan}], **modelled),
+        job("mistyped", 2, configurations=[{"gpuType": "A1000", "gpus": 2}]),
+    )
+    assert world.state("mistyped") == ("Waiting", "NoGPUType")
+    assert world.gpus("plain") == 2 and "V100" in world.status("plain")["assignment"]["gpuType"]
+    given = env(world.pods("planned")[0])
+    assert [given[f"ROTA_{name}"] for name in ("WORLD_SIZE", "TENSOR_PARALLEL", "ZERO")] == ["4", "2", "2"]
+    world.assert_still()
+
+
+@pytest.mark.parametrize(
+    ("listed", "spec", "words"),
+    [
+        ({"gpus": 3}, {}, "3 is not one of the job's sizes"),
+        ({"gpus": 2, "plan": {"data": 2}}, {}, "needs spec.model"),
+        ({"gpus": 4, "plan": {"data": 2}}, {"model": MODEL}, "must be its 4 GPUs"),
+        ({"gpus": 2}, {"mixedGpuTypes": True}, "mixedGpuTypes"),
+    ],
+)
+def test_a_configuration_that_could_never_be_chosen_is_named(world, listed, spec, words):
+    world.start(job("bert", (1, 8), configurations=[{"gpuType": "A100", **listed}], **spec))
+    assert world.status("bert")["reason"] == "InvalidSpec" and words in world.status("bert")["message"]

@@ -93,4 +93,4 @@ class Assignment(Model):
     steps_per_second: Amount | None = None
     """The speed that the planner expects."""
     cause: str = "Policy"
-    """`Policy`, `Starvation` or `Profiling`."""
+    """`Policy`, `Starvation`, `Reclaim` or `Profiling`."""

@@ -152,6 +152,8 @@ class TrainingJobSpec(Model):
     """The transformer being trained, from which rota models speed and memory."""
     plans: Annotated[tuple[Technique, ...], Field(max_length=16)] = ()
     """What the script supports beyond plain data parallelism. rota chooses among these."""
+    configurations: Annotated[tuple[Configuration, ...], Field(max_length=256)] = ()
+    """The only combinations of type, size and plan allowed, within `gpus`. They are trusted to fit in memory."""
     live_resize: bool = False
     """The workers survive a resize, as those of a data-parallel job on rota's runtime do."""
     mixed_gpu_types: bool = False

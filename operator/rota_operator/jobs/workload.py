@@ -13,6 +13,7 @@ from rota_operator.view.pods import required_terms
 from rota_operator.view.requests import Amounts, add, own_amounts, pod_amounts
 from rota_operator.view.selectors import node_terms
 from rota_scheduler import snapshot
+from rota_scheduler.candidates.sizes import sizes
 from rota_scheduler.terms import Assignment, Worker, resizes_live
 
 SCALED = ("cpu", "memory")
@@ -61,6 +62,7 @@ def read_workload(key: str, spec: TrainingJobSpec, settings: Settings) -> Worklo
     container = pod["containers"][trainer]
     gpus = _gpu_range(spec, pod, container, gpu)
     unit_gpus = int(own_amounts(container).get(gpu, 0)) or gpus.per_worker or 1
+    _check_configurations(spec, gpus)
     if spec.gpus:
         check_launcher(container, trainer, gpus)
     if spec.resumable and spec.checkpoint_dir and settings.require_checkpoint_volume:
@@ -76,6 +78,7 @@ def read_workload(key: str, spec: TrainingJobSpec, settings: Settings) -> Worklo
         "perGpu": per_gpu,
         "perWorker": _per_worker(pod, trainer, per_gpu, smallest, gpu),
         "constraints": _constraints(pod, gpu if gpus.largest else None),
+        "gpuTypes": spec.gpu_types or sorted({each.gpu_type for each in spec.configurations}),
         "mixedTypes": spec.mixed_gpu_types,
     }
     claims = (volume.get("persistentVolumeClaim") for volume in pod.get("volumes") or ())
@@ -91,8 +94,8 @@ def read_workload(key: str, spec: TrainingJobSpec, settings: Settings) -> Worklo
     )
 
 
-_AS_WRITTEN = {"resumable", "job_class", "priority", "weight", "gpu_types", "throughput"}
-_AS_WRITTEN |= {"model", "plans", "requested"}
+_AS_WRITTEN = {"resumable", "job_class", "priority", "weight", "throughput"}
+_AS_WRITTEN |= {"model", "plans", "configurations", "requested"}
 
 
 def _checked(request: Json) -> snapshot.Job:
@@ -116,12 +119,25 @@ def _gpu_range(spec: TrainingJobSpec, pod: Json, trainer: Json, gpu: str) -> sna
     extended = sorted(name for name in total if "/" in name and name != gpu)
     if extended and not asked.per_worker:
         raise InvalidSpec(f"spec.gpus.perWorker is needed: {extended[0]} does not scale with a worker's GPUs")
-    sizes = tuple(sorted(set(asked.sizes or ())))
-    smallest = sizes[0] if sizes else asked.min or asked.per_worker or 1
+    listed = tuple(sorted(set(asked.sizes or ())))
+    smallest = listed[0] if listed else asked.min or asked.per_worker or 1
     try:
-        return snapshot.GpuRange(smallest, sizes[-1] if sizes else asked.max, sizes, asked.per_worker)
+        return snapshot.GpuRange(smallest, listed[-1] if listed else asked.max, listed, asked.per_worker)
     except ValueError as error:
         raise InvalidSpec(f"spec.gpus: {error}") from None
+
+
+def _check_configurations(spec: TrainingJobSpec, gpus: snapshot.GpuRange) -> None:
+    if spec.configurations and spec.mixed_gpu_types:
+        raise InvalidSpec("spec.configurations: each has one GPU type, so mixedGpuTypes can't be set with them")
+    for index, each in enumerate(spec.configurations):
+        field_name, plan = f"spec.configurations[{index}]", each.plan
+        if each.gpus not in sizes(gpus):
+            raise InvalidSpec(f"{field_name}: {each.gpus} is not one of the job's sizes; see spec.gpus.sizes")
+        if plan and not spec.model:
+            raise InvalidSpec(f"{field_name}: a plan needs spec.model")
+        if plan and plan.data * plan.tensor * plan.pipeline != each.gpus:
+            raise InvalidSpec(f"{field_name}: data x tensor x pipeline must be its {each.gpus} GPUs")
 
 
 def _per_worker(pod: Json, trainer: int, per_gpu: Amounts, gpus: int, gpu: str) -> Amounts:
