@@ -7,11 +7,11 @@ import numpy as np
 
 from rota_scheduler.arrays import codes, floats, max_by, run_starts
 from rota_scheduler.candidates.table import MIXED_POOL, Candidates
-from rota_scheduler.candidates.variants import Variants
+from rota_scheduler.candidates.variants import Parts, Variants
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.performance.speeds import plausible
 from rota_scheduler.snapshot import Job
-from rota_scheduler.standing import Standing
+from rota_scheduler.standing import Spot, Standing
 from rota_scheduler.terms import MIXED
 
 
@@ -29,10 +29,7 @@ def current_rows(
     pool[intact] = fleet.pool[standing.node[standing.first_worker[intact]]]
     for at, assignment in zip(intact.tolist(), assignments, strict=True):
         if assignment.gpu_type == MIXED:
-            by_pool = Counter[int]()
-            for node, gpus in standing.spots(at):
-                by_pool[int(fleet.pool[node])] += gpus
-            parts = tuple(part for part in sorted(by_pool.items()) if part[0] < len(fleet.pools))
+            parts = _parts(standing.spots(at), fleet)
             pool[at], variant[at] = MIXED_POOL, variants.index(at, assignment.plan, assignment.per_gpu, parts)
         elif assignment.plan or assignment.per_gpu:
             variant[at] = variants.index(at, assignment.plan, assignment.per_gpu)
@@ -60,3 +57,10 @@ def current_rows(
         variant=variant[intact],
     )
     return rows.take((rate > 0) | standing.pinned[intact])
+
+
+def _parts(spots: list[Spot], fleet: Fleet) -> Parts:
+    by_pool = Counter[int]()
+    for node, gpus in spots:
+        by_pool[int(fleet.pool[node])] += gpus
+    return tuple((pool, gpus) for pool, gpus in sorted(by_pool.items()) if pool < len(fleet.pools))
