@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from rota_operator.api.resources import GPUType
 from rota_operator.autoscaling.pools import Pool, growable_pools
 from rota_operator.planning.capacity import with_capacity_rules
-from rota_operator.planning.constraints import HOSTNAME
+from rota_operator.planning.constraints import HOSTNAME, asked_labels
 from rota_operator.planning.gpu_types import GpuTypes
 from rota_operator.view.nodes import Node
 from rota_operator.view.requests import Amounts, add
@@ -41,7 +41,7 @@ class Forecast:
         self.present = [nodes[node.name] for node in taken.nodes if node.gpus and node.name in nodes]
         self._jobs = {job.name: _after(job, plan) for job in taken.jobs}
         self._waiting = [job for job in self._jobs.values() if _may_grow_a_pool(job)]
-        self._asked = {key for job in self._waiting for key in _asked_labels(job)}
+        self._asked = asked_labels(self._waiting)
         self._imagined: dict[str, Pool] = {}
         for index, pool in enumerate(growable_pools(self.present, declared, self._asked) if self._waiting else ()):
             needs = [ceil(job.gpus.min / pool.sample.gpus) for job in self._waiting]
@@ -104,12 +104,6 @@ def _after(job: Job, plan: Plan) -> Job:
 
 def _may_grow_a_pool(job: Job) -> bool:
     return job.current is None and job.gpus.min > 0 and job.job_class is not JobClass.OPPORTUNISTIC
-
-
-def _asked_labels(job: Job) -> set[str]:
-    limits = job.constraints or snapshot.Constraints()
-    keys = (*limits.node_selector, limits.together, limits.apart, *(r.key for t in limits.node_affinity for r in t))
-    return set(filter(None, keys))
 
 
 def _would_answer(idle: Node, new: NewNode) -> bool:

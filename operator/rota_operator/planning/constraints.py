@@ -3,7 +3,7 @@
 What is missed here, kube-scheduler still refuses, and that node is then avoided.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 import msgspec
@@ -16,9 +16,20 @@ from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
 from rota_operator.view.pods import Pod, WorkerPod
 from rota_operator.view.selectors import label_term, selects
+from rota_scheduler import snapshot
 from rota_scheduler.snapshot import Constraints
 
 HOSTNAME = "kubernetes.io/hostname"
+
+
+def asked_labels(jobs: Iterable[snapshot.Job]) -> set[str]:
+    """Nodes have a hundred labels each; the planner gets those that some job asks about."""
+    keys: set[str | None] = set()
+    for job in jobs:
+        if limits := job.constraints:
+            keys.update(limits.node_selector, (limits.together, limits.apart))
+            keys.update(requirement.key for term in limits.node_affinity for requirement in term)
+    return set(filter(None, keys))
 
 
 class Surroundings:

@@ -12,7 +12,7 @@ from rota_operator.jobs import attempts, live
 from rota_operator.jobs.records import to_planner
 from rota_operator.jobs.workload import Workload
 from rota_operator.planning.capacity import with_capacity_rules
-from rota_operator.planning.constraints import Surroundings
+from rota_operator.planning.constraints import Surroundings, asked_labels
 from rota_operator.planning.counting import gpus_of
 from rota_operator.planning.gpu_types import GpuTypes
 from rota_operator.planning.ledger import Ledger
@@ -47,7 +47,7 @@ def take_snapshot(
     jobs = _jobs(view, {queue.name for queue in queues}, rations, profiles, now)
     hosts = {worker.node for job in jobs.values() if job.current for worker in job.current.workers}
     nodes = [node for name, node in sorted(view.nodes.items()) if node.ready or name in hosts]
-    gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), _label_keys(jobs)
+    gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), asked_labels(jobs.values())
     unexplained = (key for key in jobs if view.jobs[key].explained != view.jobs[key].milestone)
     view.churn.note({node.name: node.gpus - view.foreign_use(node.name)[0] for node in nodes if node.ready}, now)
     taken = snapshot.Snapshot(
@@ -138,23 +138,13 @@ def _within(job: snapshot.Job, ceiling: int) -> snapshot.Job:
     return replace(job, gpus=replace(job.gpus, max=allowed[-1], sizes=allowed)) if capped else job
 
 
-def _label_keys(jobs: dict[str, snapshot.Job]) -> set[str | None]:
-    """Nodes have a hundred labels each; the planner gets those that some job asks about."""
-    keys: set[str | None] = set()
-    for job in jobs.values():
-        if limits := job.constraints:
-            keys.update(limits.node_selector, (limits.together, limits.apart))
-            keys.update(requirement.key for term in limits.node_affinity for requirement in term)
-    return keys
-
-
 def _node(
     node: Node,
     view: View,
     ledger: Ledger,
     jobs: dict[str, snapshot.Job],
     gpu_types: GpuTypes,
-    label_keys: set[str | None],
+    label_keys: set[str],
     settings: Settings,
     now: datetime,
 ) -> snapshot.Node:
