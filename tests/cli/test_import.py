@@ -97,6 +97,26 @@ def test_a_script_with_no_launcher_is_unchanged(script):
     assert main_container(imported(batch_job(trainer("bash", "-c", script)))[0])["command"][2] == script
 
 
+def test_roles_get_the_larger_of_their_requests_and_a_world_size_that_follows_the_gpus():
+    def role(cpu):
+        return trainer("torchrun", "t.py", resources={"limits": {"nvidia.com/gpu": 2}, "requests": {"cpu": cpu}})
+
+    source = pytorch_job(Master=role("900m"), Worker=role(4))
+    source["spec"]["nprocPerNode"] = "2"
+    job, notes = imported(source, flags=["--gpus", "2:8"])
+    assert main_container(job)["resources"]["requests"] == {"cpu": 4} and "requests.cpu" in notes
+    assert env(job)["WORLD_SIZE"] == "$(ROTA_WORLD_SIZE)"
+
+
+@pytest.mark.parametrize(
+    ("script", "flagged"),
+    [("a && torchrun t.py", True), ("exec torchrun t.py | tee log", True), ("a | b; exec torchrun t.py", False)],
+)
+def test_a_shell_that_hides_sigterm_from_a_resumable_job_is_flagged(script, flagged):
+    _, notes = imported(batch_job(trainer("sh", "-c", script)), flags=["--resumable"])
+    assert ("keeps SIGTERM" in notes) == flagged
+
+
 def test_a_train_job_amends_its_runtime():
     pod = {"nodeSelector": {"zone": "a"}, "containers": [{"name": "node", "env": [{"name": "KEPT", "value": "2"}]}]}
     patch = {"replicatedJobs": [{"name": "node", "template": {"spec": {"template": {"spec": pod}}}}]}

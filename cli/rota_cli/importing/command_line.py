@@ -49,6 +49,15 @@ def scripts(words: list[str]) -> list[int]:
     return [at for at in range(option + 1, len(words)) if words[at] != "--"][:1]
 
 
+def hides_sigterm(words: list[str]) -> bool:
+    """A shell passes no signal on, unless it traps it or its last command takes its place."""
+    for at in scripts(words) if len(words) > 1 else ():
+        tokens = [token["word"] for token in _TOKEN.finditer(words[at].strip())]
+        last = max((place for place, word in enumerate(tokens) if word == "exec"), default=None)
+        return "trap" not in tokens and (last is None or "|" in tokens[last:])
+    return False
+
+
 def _edit(words: list[str], rule: Rule) -> tuple[list[str | None], set[str]]:
     edited: list[str | None] = list(words)
     launchers = set()

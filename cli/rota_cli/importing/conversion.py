@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from itertools import product
 
 import msgspec
 from pydantic import ValidationError
 
 from rota_cli.importing.batch import read_job, read_jobset
 from rota_cli.importing.blanks import unfilled
+from rota_cli.importing.command_line import hides_sigterm
 from rota_cli.importing.fields import Fields, Json, Unconvertible
 from rota_cli.importing.gang import Gang, containers
 from rota_cli.importing.pytorch_job import read_pytorch_job
@@ -16,9 +18,9 @@ from rota_cli.importing.wiring import Wiring, trainer_of
 from rota_operator.api.job_spec import TrainingJobSpec
 from rota_operator.api.names import API_VERSION, GPU_RESOURCE
 from rota_operator.jobs.template import InvalidSpec, without_nulls
-from rota_operator.jobs.workload import read_workload
+from rota_operator.jobs.workload import SCALED, read_workload
 from rota_operator.settings import Settings
-from rota_operator.view.requests import pod_amounts
+from rota_operator.view.requests import pod_amounts, quantity
 
 GROUPS = {"PyTorchJob": "kubeflow.org", "TrainJob": "trainer.kubeflow.org", "JobSet": "jobset.x-k8s.io", "Job": "batch"}
 _NAME = re.compile(r"(?=.{1,63}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
@@ -116,6 +118,12 @@ def _spec(gang: Gang, wishes: Wishes) -> Json:
         obstacles += [] if wishes.resumable else ["it is not marked as saving on SIGTERM and resuming (--resumable)"]
         gang.notes += [f"not elastic: {obstacle}" for obstacle in obstacles or ["no range was asked for (--gpus)"]]
     resumable = {"resumable": True} if wishes.resumable or wishes.gpus else {}
+    trainer = trainer_of(template)
+    if resumable and hides_sigterm([*trainer.get("command", ()), *trainer.get("args", ())]):
+        gang.notes.append(
+            "CHECK: its shell keeps SIGTERM from the script, so each stop would lose the work since the last save. "
+            "Put `exec` before the launcher, and use no pipe"
+        )
     return size | resumable | gang.spec | {"template": template}
 
 
@@ -144,6 +152,7 @@ def _one_template(gang: Gang) -> Json:
     first, *others = gang.roles
     for role in others:
         trainer_of(role.template)["name"] = trainer_of(first.template)["name"]
+    _level([trainer_of(role.template) for role in gang.roles], gang.notes)
     templates = [_cleaned(role.template, gang.notes) for role in gang.roles]
     for role, template in zip(others, templates[1:], strict=True):
         if path := _difference(templates[0]["spec"], template["spec"], "spec"):
@@ -151,6 +160,20 @@ def _one_template(gang: Gang) -> Json:
         if template.get("metadata") != templates[0].get("metadata"):
             gang.notes.append(f"all workers have the labels and annotations of {first.name}")
     return templates[0]
+
+
+def _level(trainers: list[Json], notes: list[str]) -> None:
+    """Each gets the most CPU and memory that any has. Where one has no limit, none has."""
+    for side, name in product(("requests", "limits"), SCALED):
+        own = [each.get("resources", {}).get(side, {}).get(name) for each in trainers]
+        if len(set(own)) == 1:
+            continue
+        most = None if side == "limits" and None in own else max(own, key=lambda amount: quantity(amount or 0))
+        for trainer in trainers:
+            resources = trainer.get("resources", {})
+            resources = resources | {side: resources.get(side, {}) | {name: most}}
+            trainer["resources"] = {key: value for key, value in without_nulls(resources).items() if value}
+        notes.append(f"the roles differed in {side}.{name}; all workers now have {most or 'none'}")
 
 
 def _cleaned(template: Json, notes: list[str]) -> Json:

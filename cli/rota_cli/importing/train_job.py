@@ -48,8 +48,8 @@ def _runtime(reference: Fields, runtimes: list[Json]) -> Fields:
         if (runtime["kind"], runtime["metadata"].get("name")) == (kind, name):
             return Fields(deepcopy(runtime), f"{kind} {name}").part("spec")
     raise Unconvertible(
-        f"its runtime, {kind} {name}, is missing. Give that too: kubectl get {kind.lower()} {name} -o yaml | "
-        "rota import FILE -"
+        f"its runtime, {kind} {name}, is missing. Save it with `kubectl get {kind.lower()} {name} -o yaml`, "
+        "and give that file too"
     )
 
 

@@ -48,10 +48,10 @@ class Wiring:
 
     def rewire(self) -> None:
         self._rewire_command()
+        set_env(self._trainer, self.gang.env)
         for container in containers(self.role.template):
             own = container.get("env", ())
             container["env"] = [new for variable in own if (new := self._variable(variable, container))]
-        set_env(self._trainer, self.gang.env)
         if self.gang.processes not in (None, self.gpus or 1):
             set_env(self._trainer, {"PET_NPROC_PER_NODE": str(self.gang.processes)})
             self.obstacles += [f"it runs {self.gang.processes} processes a worker, not one a GPU"] * bool(self.gpus)
