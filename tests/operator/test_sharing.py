@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from e2e.builders import job, template
 from rota_operator.api.names import DRA_DRIVER, GPU_RESOURCE, PROBE_LABEL
 from tests.operator.world import NAMESPACE, env
@@ -9,11 +11,15 @@ from tests.operator.world import NAMESPACE, env
 SPEEDS = {("A100", 1): 10}
 
 
-def dra_node(world, gpus):
+def gpus(count):
+    device = {"attributes": {"type": {"string": "gpu"}}, "capacity": {"memory": {"value": "40Gi"}}}
+    return [{"name": f"gpu-{at}", **device} for at in range(count)]
+
+
+def dra_node(world, count):
     world.nodes("A100", 1, 0)
     name = f"a100-{len(world.api.objects['nodes']) - 1}"
-    device = {"attributes": {"type": {"string": "gpu"}}, "capacity": {"memory": {"value": "40Gi"}}}
-    devices = [{"name": f"gpu-{at}", **device} for at in range(gpus)]
+    devices = gpus(count)
     devices.append({"name": "mig-0", "attributes": {"type": {"string": "mig"}}})
     pool = {"name": name, "generation": 1}
     world.add("resourceslices", name, driver=DRA_DRIVER, nodeName=name, pool=pool, devices=devices)
@@ -159,3 +165,43 @@ def test_the_probe_gives_way_to_a_measured_peak(world):
     world.start(probed("b", profile="sweep"))
     assert [world.status(name)["gpuMemoryMiB"] for name in "ab"] == [20000, 5500]
     assert (NAMESPACE, "sweep") in world.api.objects["throughputprofiles"]
+
+
+def test_claims_on_mig_devices_and_for_a_pods_own_request_take_no_further_gpu(world):
+    dra_node(world, 2)
+    for_a_request = {"resource.kubernetes.io/extended-resource-claim": "true"}
+    for device, annotations in (("mig-0", {}), ("gpu-0", for_a_request)):
+        results = [{"driver": DRA_DRIVER, "pool": "a100-0", "device": device}]
+        metadata = {"name": device, "annotations": annotations}
+        claim = {"metadata": metadata, "status": {"allocation": {"devices": {"results": results}}}}
+        world.api.add("resourceclaims", claim, "other")
+    spec = {"nodeName": "a100-0", "containers": [{"name": "c", "resources": {"limits": {GPU_RESOURCE: 1}}}]}
+    world.api.add("pods", {"metadata": {"name": "theirs"}, "spec": spec, "status": {"phase": "Running"}}, "other")
+    world.start(job("a"), job("b"))
+    assert len(running(world, "a", "b")) == 1
+
+
+def test_claimed_gpus_count_against_a_resource_quota(world):
+    dra_node(world, 4)
+    world.add("resourcequotas", "gpus", NAMESPACE, hard={f"requests.{GPU_RESOURCE}": "2"})
+    for name in "abc":
+        world.start(job(name))
+    assert (running(world, *"abc"), world.status("c")["reason"]) == (["a", "b"], "ResourceQuota")
+
+
+@pytest.mark.parametrize("others", ["", "b"])
+def test_a_tenant_that_the_planner_is_not_told_of_keeps_its_memory_and_one_gpu(world, others):
+    dra_node(world, 1)
+    for name in f"a{others}":
+        world.start(sharer(name, 15_000))
+    world.edit("a", template=template(1, nodeName="any"))
+    world.settle()
+    world.api.edit(
+        "resourceslices", world.api.objects["resourceslices"][None, "a100-0"], {"spec": {"devices": gpus(2)}}
+    )
+    world.start(sharer("c", 20_000))
+    world.wait(2, steps=2)
+    device = {name: world.status(name)["assignment"]["workers"][0]["device"] for name in f"a{others}c"}
+    assert device == dict.fromkeys(f"a{others}", "gpu-0") | {"c": "gpu-1"}
+    assert world.snapshots[-1].nodes[0].used_gpus == 1
+    world.assert_still()

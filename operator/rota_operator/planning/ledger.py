@@ -36,8 +36,10 @@ class Ledger:
                     self._shelf(pod, owner, settings, now)[pod.node].append(pod)
 
     def taken(self, node: str) -> int:
-        """GPUs that rota can't have."""
-        return self._view.foreign_use(node)[0] + gpus_of(self.staying.get(node))
+        """GPUs that rota can't have. One that is shared with a current worker is counted with that worker."""
+        staying = self.staying.get(node, ())
+        shared = {pod.device for pod in self.current.get(node, ()) if pod.device} if staying else set()
+        return self._view.foreign_use(node)[0] + gpus_of([pod for pod in staying if pod.device not in shared])
 
     def workers_on(self, node: str) -> Iterator[WorkerPod]:
         for shelf in (self.current, self.leaving, self.staying):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rota_operator.jobs.manifests import worker_pod
 from rota_operator.jobs.workload import Workload
+from rota_operator.planning.counting import gpus_of
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job, Why
@@ -50,8 +51,16 @@ def ration(view: View, settings: Settings) -> Rations:
     rations = Rations()
     for namespace, found in jobs.items():
         found.sort(key=lambda pair: (not pair[0].status.assignment, -pair[1].spec.priority, pair[0].created_at))
-        _share(_Headroom(quotas[namespace]), found, rations, settings)
+        room = _Headroom(quotas[namespace])
+        room.promised[f"requests.{settings.gpu_resource}"] = _claimed_gpus(view, namespace)
+        _share(room, found, rations, settings)
     return rations
+
+
+def _claimed_gpus(view: View, namespace: str) -> int:
+    """The API server charges a GPU quota nothing for claims, and it is rota that makes them, so rota keeps count."""
+    launched = (job for job in view.jobs.values() if job.namespace == namespace and job.status.launched_at)
+    return gpus_of([pod for job in launched for pod in job.workers().values() if pod.claim and not pod.ended])
 
 
 class _Headroom:

@@ -2,7 +2,7 @@
 
 import logging
 from datetime import datetime
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -45,6 +45,8 @@ def take_snapshot(
     now: datetime,
 ) -> snapshot.Snapshot:
     jobs = _jobs(view, {queue.name for queue in queues}, rations, profiles, now)
+    closed = _closed_devices(ledger, jobs)
+    jobs = {key: job for key, job in jobs.items() if not _sits_on(job, closed)} if closed else jobs
     hosts = {worker.node for job in jobs.values() if job.current for worker in job.current.workers}
     nodes = [node for name, node in sorted(view.nodes.items()) if node.ready or name in hosts]
     gpu_types, label_keys = GpuTypes(nodes, view.gpu_types), asked_labels(jobs.values())
@@ -77,6 +79,16 @@ def _jobs(view: View, queues: set[str], rations: Rations, profiles: Profiles, no
         except Exception:
             log.exception("A job is left out of the plan", extra={"job": key})
     return jobs
+
+
+def _closed_devices(ledger: Ledger, jobs: dict[str, snapshot.Job]) -> set[tuple[str | None, str | None]]:
+    """Shared GPUs with a tenant that the planner is not told of. It can't know their free memory, nor free them."""
+    unplanned = (pod for pods in ledger.current.values() for pod in pods if pod.job_key not in jobs)
+    return {(pod.node, pod.device) for pod in chain(unplanned, *ledger.staying.values()) if pod.device}
+
+
+def _sits_on(job: snapshot.Job, devices: set[tuple[str | None, str | None]]) -> bool:
+    return job.current is not None and any((worker.node, worker.device) in devices for worker in job.current.workers)
 
 
 def _lost_a_finished_worker(job: Job, view: View) -> bool:
@@ -151,7 +163,9 @@ def _node(
     name, current = node.name, ledger.current.get(node.name, [])
     unplanned: list[WorkerPod] = [pod for pod in current if pod.job_key not in jobs]
     resources = add(dict(node.allocatable), view.foreign_use(name)[1], -1)
-    for pod in (*unplanned, *ledger.staying.get(name, ())):
+    outsiders = (*unplanned, *ledger.staying.get(name, ()))
+    closed = {pod.device for pod in outsiders}
+    for pod in outsiders:
         add(resources, pod.requests, -1)
     vacating = gpus_of([*current, *ledger.leaving[name]]) - gpus_of(current) if name in ledger.leaving else 0
     awaited = max(ledger.assigned[name] - gpus_of(current), 0)
@@ -161,7 +175,7 @@ def _node(
         gpus=node.gpus,
         used_gpus=min(ledger.taken(name) + gpus_of(unplanned), node.gpus),
         releasing_gpus=min(max(vacating - awaited, 0), node.gpus),
-        devices=node.devices,
+        devices=tuple(device for device in node.devices if device not in closed),
         resources={resource: amount for resource, amount in resources.items() if amount > 0},
         labels={key: node.labels[key] for key in sorted(node.labels.keys() & label_keys)},
         taints=node.taints,

@@ -151,7 +151,7 @@ class View:
             self._join_devices(node)
 
     def _claim_changed(self, old: GpuClaim | None, new: GpuClaim | None) -> None:
-        before, after = (claim.pools if claim and not claim.own else () for claim in (old, new))
+        before, after = (claim.devices if claim and not claim.own else () for claim in (old, new))
         if before != after:
             self._claimed = None
             self._changed(urgent=True)

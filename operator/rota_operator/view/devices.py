@@ -11,6 +11,9 @@ from rota_operator.api.base import Json
 from rota_operator.view.nodes import Node
 from rota_operator.view.requests import quantity
 
+_FOR_A_PODS_REQUEST = "resource.kubernetes.io/extended-resource-claim"
+"""kube-scheduler makes such a claim for a pod that asks for GPUs as a resource. They are counted with the pod."""
+
 
 class Slice(Struct, frozen=True, gc=False):
     node: str
@@ -29,8 +32,8 @@ class GpuClaim(Struct, frozen=True, gc=False):
     own: bool
     """rota made it. Its GPUs are counted through the workers that name it."""
     deleting: bool
-    pools: tuple[str, ...]
-    """Of each GPU that is allocated to it."""
+    devices: tuple[tuple[str, str], ...]
+    """The pool and name of each that is allocated to it."""
 
 
 def read_slice(raw: Json) -> Slice | None:
@@ -48,12 +51,13 @@ def read_slice(raw: Json) -> Slice | None:
 def read_gpu_claim(raw: Json) -> GpuClaim | None:
     metadata = raw["metadata"]
     results = raw.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
-    pools = tuple(
-        each["pool"] for each in results if each["driver"] == names.DRA_DRIVER and not each.get("adminAccess")
-    )
+    if _FOR_A_PODS_REQUEST in metadata.get("annotations", {}):
+        return None
+    held = (each for each in results if each["driver"] == names.DRA_DRIVER and not each.get("adminAccess"))
+    devices = tuple((each["pool"], each["device"]) for each in held)
     own = any(owner["apiVersion"].startswith(names.PREFIX) for owner in metadata.get("ownerReferences", ()))
     identity = (metadata["uid"], metadata["resourceVersion"], metadata["namespace"], metadata["name"])
-    return GpuClaim(*identity, own, "deletionTimestamp" in metadata, pools) if own or pools else None
+    return GpuClaim(*identity, own, "deletionTimestamp" in metadata, devices) if own or devices else None
 
 
 def with_devices(node: Node, slices: Iterable[Slice]) -> Node:
@@ -69,9 +73,10 @@ def with_devices(node: Node, slices: Iterable[Slice]) -> Node:
 
 
 def foreign_gpus(claims: Iterable[GpuClaim], slices: Iterable[Slice]) -> Counter[str]:
-    """By node."""
-    node_of = {each.pool: each.node for each in slices}
-    return Counter(node_of[pool] for claim in claims if not claim.own for pool in claim.pools if pool in node_of)
+    """By node. A claim on a MIG or tainted device takes none of the GPUs that rota counts."""
+    node_of = {(each.pool, name): each.node for each in slices for name in each.devices}
+    held = {device for claim in claims if not claim.own for device in claim.devices}
+    return Counter(node_of[device] for device in held if device in node_of)
 
 
 def _attribute(device: Json, name: str) -> str:
