@@ -33,10 +33,11 @@ class Control:
     ) -> None:
         self._view, self._clock = view, clock
         self.cycle = cycle = Cycle(api, view, planner, settings, clock)
+        prober = Prober(api, view, cycle.profiles, settings.gpu_resource)
         self.chores: tuple[Chore, ...] = (
             Tracker(view, cycle.profiles, read, settings, clock).poll,
             lambda _: cycle.profiles.save(api),
-            *(() if settings.observe_only else (Prober(api, view, cycle.profiles).poll, lambda _: sweep(api, view))),
+            *(() if settings.observe_only else (prober.poll, lambda _: sweep(api, view))),
         )
         """Each does a bounded piece of work at every tick, except during a burst of new jobs."""
         self.duties: tuple[Chore, ...] = (

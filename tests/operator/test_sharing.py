@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from e2e.builders import job, template
 from rota_operator.api.names import DRA_DRIVER, GPU_RESOURCE, PROBE_LABEL
+from rota_operator.progress.probing import PODS_AT_ONCE
+from rota_scheduler.terms import ExecutionPlan
 from tests.operator.world import NAMESPACE, env
 
 SPEEDS = {("A100", 1): 10}
@@ -205,3 +208,74 @@ def test_a_tenant_that_the_planner_is_not_told_of_keeps_its_memory_and_one_gpu(w
     assert device == dict.fromkeys(f"a{others}", "gpu-0") | {"c": "gpu-1"}
     assert world.snapshots[-1].nodes[0].used_gpus == 1
     world.assert_still()
+
+
+def test_a_failed_probe_is_not_held_against_another_template(world):
+    world.nodes("A100", 1, 2)
+    world.start(probed("typo", ("torchrun", "trian.py"), profile="sweep"))
+    world.wait(2, steps=2)
+    world.exit(probe_pods(world)[0], 1, '{"error": "no such file"}')
+    world.wait(2, steps=2)
+    world.start(probed("a", profile="sweep"))
+    world.wait(2, steps=2)
+    world.exit(probe_pods(world)[0], log='{"reserveMiB": 2000}')
+    world.wait(2, steps=2)
+    assert (world.status("typo")["probeError"], world.status("a")["gpuMemoryMiB"]) == ("no such file", 2000)
+
+
+def test_a_new_smallest_size_is_probed_again_and_an_unwanted_probe_is_removed(world):
+    world.nodes("A100", 1, 4, labels={"nvidia.com/gpu.memory": "40000"})
+    world.start(probed("a", gpus=1))
+    world.wait(2, steps=2)
+    world.exit(probe_pods(world)[0], log='{"reserveMiB": 90000}')
+    world.wait(2, steps=2)
+    world.edit("a", gpus={"min": 4, "max": 4})
+    world.wait(2, steps=2)
+    assert [env(pod)["ROTA_WORLD_SIZE"] for pod in probe_pods(world)] == ["4"]
+    world.edit("a", suspend=True)
+    world.wait(2, steps=2)
+    assert probe_pods(world) == []
+
+
+def test_one_namespaces_stuck_probes_hold_up_no_others(world):
+    world.start(*(probed(f"stuck-{at}") for at in range(PODS_AT_ONCE)))
+    world.wait(2, steps=2)
+    world.start(probed("a"), namespace="other")
+    world.wait(2, steps=2)
+    assert "other" in {pod["metadata"]["namespace"] for pod in probe_pods(world)}
+
+
+def test_a_probe_fits_gpu_nodes_binds_no_volume_and_does_not_wait_for_a_sidecar(world):
+    world.nodes("A100", 1, 1)
+    world.add("persistentvolumeclaims", "new", NAMESPACE)
+    manifest = probed("a")
+    manifest["spec"]["template"]["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "new"}}]
+    world.start(manifest)
+    world.wait(2, steps=2)
+    (pod,) = probe_pods(world)
+    assert [each["key"] for each in pod["spec"]["tolerations"]] == [GPU_RESOURCE]
+    assert pod["spec"]["volumes"][0] == {"name": "data", "emptyDir": {}}
+    assert "/dev/shm" in [mount["mountPath"] for mount in pod["spec"]["containers"][0]["volumeMounts"]]
+    world.exit(pod, log='{"reserveMiB": 2000}', phase="Running")
+    world.wait(2, steps=2)
+    assert world.status("a")["gpuMemoryMiB"] == 2000
+
+
+@pytest.mark.parametrize(("zero", "need"), [(0, 5500), (3, None)])
+def test_only_plain_data_parallelism_is_measured_and_told_its_need(world, zero, need):
+    dra_node(world, 2)
+    began, real = world.now, world.planner
+
+    def with_plan(snapshot):
+        plan = real(snapshot)
+        changed = {
+            name: replace(each, plan=ExecutionPlan(data=2, zero=zero)) for name, each in plan.assignments.items()
+        }
+        return replace(plan, assignments=changed)
+
+    world.planner = with_plan
+    world.report = lambda _: f"rota_steps_completed {9 * (world.now - began).seconds}\nrota_peak_memory_mib 5000\n"
+    world.start(job("a", 2, probe=True, gpuMemoryMiB=9000, profile="sweep"))
+    world.wait(60, steps=6)
+    assert world.api.objects["throughputprofiles"][NAMESPACE, "sweep"]["spec"].get("gpuMemoryMiB") == need
+    assert ("ROTA_GPU_MEMORY_MIB" in env(world.pods("a")[0])) == bool(need)

@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 
 from rota_operator.api import names
 from rota_operator.api.base import Json
+from rota_operator.jobs.memory import is_plain
 from rota_operator.jobs.workload import Workload
 from rota_operator.view.jobs import Job
 from rota_scheduler.terms import Assignment, ExecutionPlan
@@ -40,7 +41,7 @@ def environment(
         "ROTA_RESUMABLE": int(spec.resumable),
         "ROTA_STEPS": spec.steps,
         "ROTA_CHECKPOINT_DIR": spec.checkpoint_dir,
-        "ROTA_GPU_MEMORY_MIB": memory_mib,
+        "ROTA_GPU_MEMORY_MIB": memory_mib if is_plain(assignment) else None,
         "ROTA_GPU_MEMORY_LIMIT_MIB": memory_mib if worker.device else None,
         **(_plan(assignment.plan) if assignment.plan else {}),
     }

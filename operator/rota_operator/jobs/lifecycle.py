@@ -56,6 +56,7 @@ def _take_edit(job: Job, now: datetime) -> None:
             workload_digest=job.workload.digest,
             out_of_memory=(),
             outgrew_share=False,
+            probe_error=None,
             avoided_nodes={},
             added_resources={},
         )

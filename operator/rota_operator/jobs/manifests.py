@@ -59,7 +59,7 @@ def worker_pod(
     trainer["env"] = environment(job, workload, assignment, attempt, rank, master, spec)
     trainer["resources"] = _resources(trainer, workload, assignment, worker.gpus, settings.gpu_resource)
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
-    _add_shared_memory(spec, trainer)
+    add_shared_memory(spec, trainer)
     if workload.is_live(assignment):
         _add_membership(spec, trainer)
     spec["containers"] = [trainer if i == workload.trainer else each for i, each in enumerate(spec["containers"])]
@@ -125,7 +125,7 @@ def _add_membership(spec: Json, trainer: Json) -> None:
     spec["volumes"] = [*(spec.get("volumes") or ()), volume]
 
 
-def _add_shared_memory(spec: Json, trainer: Json) -> None:
+def add_shared_memory(spec: Json, trainer: Json) -> None:
     """A container's own /dev/shm has 64 MiB, which NCCL and DataLoader workers overflow."""
     mounts = trainer.get("volumeMounts") or []
     if not spec.get("hostIPC") and all(mount["mountPath"].rstrip("/") != _SHM["mountPath"] for mount in mounts):

@@ -4,8 +4,9 @@ from pathlib import PurePosixPath
 
 from rota_operator.api import names
 from rota_operator.api.base import Json
-from rota_operator.jobs.manifests import owner_reference
-from rota_operator.jobs.workload import SCALED, Workload
+from rota_operator.jobs.manifests import add_shared_memory, owner_reference
+from rota_operator.jobs.memory import memory_digest
+from rota_operator.jobs.workload import SCALED, Workload, with_gpu_toleration
 from rota_operator.view.jobs import Job
 
 RESULT_PATH = "/dev/termination-log"
@@ -18,7 +19,6 @@ _KEPT_OF_THE_POD = (
     "runtimeClassName",
     "securityContext",
     "serviceAccountName",
-    "tolerations",
 )
 _KEPT_OF_A_CONTAINER = (
     *("name", "image", "imagePullPolicy", "command", "args", "workingDir", "env", "envFrom", "restartPolicy"),
@@ -38,10 +38,10 @@ class CannotProbe(Exception):
 
 
 def probe_pod_name(job: Job, workload: Workload) -> str:
-    return f"{job.child_name}-probe-{workload.digest[:6]}"
+    return f"{job.child_name}-probe-{memory_digest(workload)[:8]}"
 
 
-def probe_pod(job: Job, workload: Workload) -> Json:
+def probe_pod(job: Job, workload: Workload, gpu_resource: str, unbound_claims: set[str]) -> Json:
     own = workload.spec.template["spec"]
     scratch = {volume["name"] for volume in own.get("volumes") or () if "emptyDir" in volume}
     trainer = _confined(own["containers"][workload.trainer], scratch)
@@ -54,20 +54,30 @@ def probe_pod(job: Job, workload: Workload) -> Json:
     trainer["env"] = [*({"name": k, "value": str(v)} for k, v in told.items() if v is not None), *trainer["env"]]
     if all(mount["mountPath"].rstrip("/") != _SCRATCH["mountPath"] for mount in trainer["volumeMounts"]):
         trainer["volumeMounts"].append(_SCRATCH)
+    trainer["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    volumes = [_unless_unbound(volume, unbound_claims) for volume in own.get("volumes") or ()]
     spec: Json = {key: own[key] for key in _KEPT_OF_THE_POD if own.get(key)} | {
-        "containers": [trainer | {"terminationMessagePolicy": "FallbackToLogsOnError"}],
+        "containers": [trainer],
         "initContainers": [_confined(container, scratch) for container in own.get("initContainers") or ()],
-        "volumes": [*(own.get("volumes") or ()), {"name": _SCRATCH["name"], "emptyDir": {}}],
+        "volumes": [*volumes, {"name": _SCRATCH["name"], "emptyDir": {}}],
+        "tolerations": with_gpu_toleration(own, gpu_resource),  # Its node selector may allow only GPU nodes.
         "restartPolicy": "Never",
         "automountServiceAccountToken": False,
         "activeDeadlineSeconds": DEADLINE_SECONDS,
         "terminationGracePeriodSeconds": 1,
     }
+    add_shared_memory(spec, trainer)
     if "affinity" in spec:  # The rules between workers are not about this pod.
         spec["affinity"] = {key: rules for key, rules in spec["affinity"].items() if key == "nodeAffinity"}
     labels = {names.PROBE_LABEL: job.name}
     metadata = {"name": probe_pod_name(job, workload), "labels": labels, "ownerReferences": [owner_reference(job)]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def _unless_unbound(volume: Json, unbound_claims: set[str]) -> Json:
+    """A new volume is made where its first pod is. That must be a worker, or it may be out of every GPU's reach."""
+    unbound = volume.get("persistentVolumeClaim", {}).get("claimName") in unbound_claims
+    return {"name": volume["name"], "emptyDir": {}} if unbound else volume
 
 
 def _confined(container: Json, writable: set[str]) -> Json:

@@ -9,6 +9,7 @@ from rota_operator import metrics
 from rota_operator.api.configuration import Throughput
 from rota_operator.api.job_status import Ending, Progress
 from rota_operator.clock import Clock, after, since
+from rota_operator.jobs.memory import is_plain, memory_digest
 from rota_operator.progress.meter import Meter, Reading
 from rota_operator.progress.profiles import Profiles, blended
 from rota_operator.progress.report import READ_SECONDS, Report
@@ -118,10 +119,11 @@ class Tracker:
     def _learn_memory(self, job: Job, peak_mib: float | None) -> None:
         """Only where it is asked for, and at the smallest size, where each process has most to hold."""
         workload, assignment = job.workload, job.assignment
-        if not (peak_mib and workload and assignment and job.meter.speed and not assignment.plan):
+        if not (peak_mib and workload and assignment and job.meter.speed and is_plain(assignment)):
             return
-        if (workload.spec.probe or workload.spec.sharing) and assignment.gpus == workload.request.gpus.min:
-            self._profiles.record_memory(job, workload.digest, peak_mib)
+        smallest_and_even = assignment.gpus == workload.request.gpus.min and assignment.gpu_type != MIXED
+        if (workload.spec.probe or workload.spec.sharing) and smallest_and_even:
+            self._profiles.record_memory(job, memory_digest(workload), peak_mib)
 
     def _learn_stall(self, job: Job, kind: str, seconds: float | None) -> None:
         if seconds is not None:
