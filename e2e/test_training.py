@@ -112,3 +112,24 @@ def test_live_resizes_over_two_gpu_types_and_random_node_losses_lose_no_step(clu
     unbroken = train_alone(done[-1].step, tmp_path)
     assert [step.loss for step in done] == pytest.approx([unbroken[s.step - 1].loss for s in done], abs=1e-5, rel=0)
     assert cluster.status("sorter").get("retries", 0) == 0
+
+
+def test_a_job_is_probed_in_a_pod_and_starts_with_its_memory_known(cluster):
+    job, claim = read_documents(FOLDER / "job.yaml")
+    job["spec"] |= {"probe": True, "steps": 3}
+    job["spec"]["template"]["spec"]["containers"][0]["command"][1] = str(FOLDER / "train.py")
+    cluster.add_nodes("A100=1x1")
+    cluster.create(claim)
+    cluster.create(job)
+    (pod,) = cluster.wait_for(lambda: cluster.pods("sorter"), timeout=300)
+
+    status, (profile,) = cluster.status("sorter"), cluster.items("ThroughputProfile")
+    assert status.get("probeError") is None
+    assert 800 < status["gpuMemoryMiB"] == profile["spec"]["probe"]["reserveMiB"] < 2000
+    assert {"name": "ROTA_GPU_MEMORY_MIB", "value": f"{status['gpuMemoryMiB']:.0f}"} in pod["spec"]["containers"][0][
+        "env"
+    ]
+    cluster.wait_condition("sorter", "Succeeded")
+    losses = cluster.sandbox.folder.volumes / cluster.namespace / "sorter" / "losses.jsonl"
+    assert [step.step for step in read_steps(losses)] == [1, 2, 3]  # The probe's two steps left no trace.
+    cluster.wait_for(lambda: len(cluster.items("Pod")) == 1)
