@@ -130,6 +130,7 @@ class _Hooks(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, _args: Any, state: Any, control: Any, **_options: Any) -> None:
         # The Trainer counts epochs from where this attempt began.
+        self._trainer._run.progress.end_step()
         self._trainer._run.complete_step()
         state.epoch = state.global_step / self._trainer._steps_per_epoch()
         control.should_epoch_stop |= state.epoch.is_integer()

@@ -110,6 +110,8 @@ class Loop:
         self.run.complete_step()
         with self.run.rescuing(self.can_rescue):
             reports = receive()
+            # On GPUs nothing before this need wait for a slower process, so the wait is part of the step.
+            self.run.progress.end_step()
             if reports[:, :LIMIT].any() and self._act_on(reports):
                 return
         if isinstance(self._engine, Replicated):

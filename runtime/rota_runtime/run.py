@@ -88,7 +88,6 @@ class Run:
         (torch.cuda if self._gang.device.type == "cuda" else torch.default_generator).manual_seed(own)
 
     def complete_step(self) -> None:
-        self.progress.end_step()
         self.progress.step += 1
         if self.step == 1 and self._checkpoints is not None:
             self._state.tensors()  # A state that can't be saved should fail now, with nothing to lose.
