@@ -49,14 +49,15 @@ def require_shared(folder: Path, gang: Gang) -> None:
     if gang.rank == 0:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+            (staged := marker.with_suffix(".partial")).mkdir()
+            staged.rename(marker)  # As a save is committed. Some mounted buckets can't.
         except OSError as error:
-            problem = f"can't write checkpoints to {folder}: {error.strerror}"
+            problem = f"can't write checkpoints to {folder}, by making and renaming folders: {error.strerror}"
     if problem := gang.share(problem):
         raise RotaError(problem)
     seen = gang.gather(marker.exists())
     if gang.rank == 0:
-        marker.unlink()
+        marker.rmdir()
     if not all(seen):
         raise RotaError(f"rank {seen.index(False)} does not see rank 0's {folder}: checkpoints need shared storage")
 

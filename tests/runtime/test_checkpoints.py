@@ -1,5 +1,6 @@
 """The stored format, and which checkpoint a run may pick up. These run in this process, as under plain `python`."""
 
+import errno
 import json
 import os
 import shutil
@@ -202,3 +203,12 @@ def test_storage_that_is_not_shared_fails_before_the_first_step(workers):
     assert exit_codes(gang) == [1, 1]
     assert "rank 1 does not see rank 0's" in output(gang)
     assert not (workers.folder / "steps.jsonl").exists()
+
+
+def test_a_volume_that_cannot_rename_folders_fails_before_the_first_step(monkeypatch):
+    def refuse(*_paths):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(Path, "rename", refuse)
+    with pytest.raises(rota.RotaError, match="renaming folders"):
+        train()
