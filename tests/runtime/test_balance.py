@@ -63,6 +63,15 @@ def test_a_spike_of_one_step_moves_nothing(kind, usual):
         assert gang.balancer.sizes == before
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_noisy_steps_seldom_move_equal_workers_and_do_not_hide_a_slow_one(kind):
+    gang, history = Simulation(kind, 2, 64, noise=0.2), []
+    gang.run(50, costs(1, 1))
+    gang.run(200, lambda sizes: history.append(sizes.tolist()) or sizes)
+    assert sum(before != after for before, after in itertools.pairwise(history)) < 25
+    assert gang.run(10, costs(1, 3)) < 1.25 * 48
+
+
 def test_narx_takes_over_only_where_it_foresees_better():
     periodic, noisy, errors = SpeedForecaster(), SpeedForecaster(), []
     for step, jitter in enumerate(np.random.default_rng(0).lognormal(0, 0.1, 400)):

@@ -1,8 +1,10 @@
 """From every worker's forecast to the batch sizes: minimise max_i t_i(x_i), with sum x_i the global batch.
 
 Every process runs this on the same table and must get the same answer, so it keeps to element-wise arithmetic and
-whole-number sums, which round alike on every machine.
+exact sums, which round alike on every machine.
 """
+
+import math
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +16,8 @@ Sizes = npt.NDArray[np.int64]
 
 _GAIN_TO_LEAVE_EVEN = 1.08
 _GAIN_TO_MOVE = 1.03
+_JITTER_MARGIN = 5
+"""Where forecasts jump about, as with samples of varying length, a move must gain this many times their jitter."""
 _OSCILLATION_STEPS = 4
 _HOLDS_BACK = 1.25
 _PATIENCE_STEPS = 20
@@ -29,6 +33,8 @@ class Balancer:
         self._seen_slow = np.zeros(workers, dtype=bool)
         self._slow_steps = np.zeros_like(self._even)
         self._watching = False
+        self._costs: list[float] = []
+        self._jitter = 0.0
         self.sizes: list[int] = self._even.tolist()
         self.slow: list[int] = []
         """The workers that have long been not worth keeping."""
@@ -38,17 +44,30 @@ class Balancer:
         self._steps_since_move += 1
         seconds = forecasts[:, 0].tolist()
         if min(seconds) <= 0 or len(seconds) == 1:
+            self._costs = []
             return
+        self._note_jitter(seconds)
         spread = max(seconds) / min(seconds)
         if self._watching or spread > _HOLDS_BACK:
             self._judge(forecasts[:, 0])
-        at_rest = self._sizes is self._even and spread < _GAIN_TO_LEAVE_EVEN
+        at_rest = self._sizes is self._even and spread < self._gain_needed()
         if self._enabled and not at_rest and limits.min() >= 0:
             ceilings = np.maximum(np.maximum(limits.round().astype(np.int64), self._even), self._sizes)
             self._move(self._choose(_Curves(self._sizes, forecasts, ceilings), max(seconds)))
 
+    def _note_jitter(self, seconds: list[float]) -> None:
+        """How much a forecast usually changes from one step to the next. One large change is no jitter."""
+        before, self._costs = self._costs, [each / size for each, size in zip(seconds, self.sizes, strict=True)]
+        if before:
+            changes = (min(abs(new / old - 1), 0.2) for new, old in zip(self._costs, before, strict=True))
+            self._jitter += 0.05 * (math.fsum(changes) / len(before) - self._jitter)
+
+    def _gain_needed(self) -> float:
+        usual = _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
+        return max(usual, 1 + _JITTER_MARGIN * self._jitter)
+
     def _choose(self, curves: "_Curves", seconds: float) -> Sizes:
-        gain = _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
+        gain = self._gain_needed()
         even_seconds = curves.at(self._even).max()
         if curves.within(min(seconds, even_seconds) / gain) is None:
             return self._even if even_seconds <= seconds else self._sizes
