@@ -168,23 +168,67 @@ def test_a_slow_worker_is_replaced_live(live):
     live.edit_node(slow["spec"]["nodeName"], {"metadata": {"labels": {"hot": "yes"}}})
     live.report = lambda raw: obey(raw, f'rota_slow_worker{{pod="{slow["metadata"]["name"]}"}} 1\n')
     live.wait(12, steps=24)
+    assert names(live) == ["1-0", "1-1"], "with nothing to take its place, a pod of eight GPUs is kept"
     live.nodes("A100", 1, 8)
-    live.wait(2, steps=4)
+    live.wait(12, steps=24)
     assert names(live) == ["1-0", "1-2"]
     assert slow["spec"]["nodeName"] not in live.hosts("live")
 
 
-def test_a_slow_worker_restarts_a_job_only_if_there_is_a_better_place(world):
-    world.nodes("A100", 2, 8)
-    world.start(job("fixed", 16, resumable=True))
-    slow = world.pods("fixed")[1]
+@pytest.mark.parametrize("pods", [1, 2])
+def test_a_slow_worker_restarts_a_job_only_if_there_is_a_better_place(world, pods):
+    world.nodes("A100", pods, 8)
+    world.start(job("fixed", 8 * pods, resumable=True))
+    slow = world.pods("fixed")[-1]
     world.report = lambda _: f'rota_steps_completed 1\nrota_slow_worker{{pod="{slow["metadata"]["name"]}"}} 1\n'
+    world.nodes("A100", 1, 8, taints=[{"key": "reserved", "effect": "NoSchedule"}])
     world.wait(30, steps=3)
-    assert world.status("fixed")["attempt"] == 1
+    assert (world.status("fixed")["attempt"], world.endings("fixed")) == (1, [])
     world.nodes("A100", 1, 8)
     world.wait(30, steps=3)
     assert world.endings("fixed") == ["Moved"]
     assert slow["spec"]["nodeName"] not in world.hosts("fixed")
+
+
+def test_a_slow_pod_of_one_gpu_is_let_go_without_a_stand_in(world):
+    world.nodes("A100", 2, 1)
+    world.report = obey
+    world.start(job("live", (1, 2), speeds={("A100", 1): 1, ("A100", 2): 2}, steps=10**7, liveResize=True))
+    world.wait(2, steps=4)
+    slow = world.pods("live")[1]["metadata"]["name"]
+    world.report = lambda raw: obey(raw, f'rota_slow_worker{{pod="{slow}"}} 1\n')
+    world.wait(12, steps=24)
+    assert names(world) == ["1-0"]
+
+
+def test_the_slower_type_of_a_mixed_job_is_no_straggler(world):
+    world.nodes("A100", 1, 1)
+    world.nodes("V100", 1, 1)
+    speeds = {("A100", 2): 8, ("V100", 2): 1}
+    world.start(job("mixed", 2, speeds=speeds, resumable=True, mixedGpuTypes=True))
+    world.nodes("V100", 1, 1)
+    (slow,) = (each["metadata"]["name"] for each in world.pods("mixed") if "v100" in each["spec"]["nodeName"])
+    world.report = lambda _: f'rota_steps_completed 1\nrota_slow_worker{{pod="{slow}"}} 1\n'
+    world.wait(30, steps=3)
+    assert world.endings("mixed") == []
+
+
+def test_while_a_pod_is_swapped_the_rest_accumulate_to_stay_within_their_memory(world):
+    world.nodes("A100", 2, 8)
+    world.report = obey
+    world.start(job("live", 16, speeds=SPEEDS, steps=10**7, resumable=True, liveResize=True))
+    world.wait(2, steps=4)
+    deaf(world)
+    world.nodes("A100", 1, 8)
+    notice = {"key": "cloud.google.com/impending-node-termination", "effect": "NoSchedule"}
+    world.edit_node(world.pods("live")[1]["spec"]["nodeName"], {"spec": {"taints": [notice]}})
+    world.wait(2, steps=4)
+    first = world.pods("live")[0]
+    assert (listed(first), membership(first)["accumulation"]) == (["0"], 2)
+    world.report = obey
+    world.wait(2, steps=4)
+    first = world.pods("live")[0]
+    assert (listed(first), membership(first)["accumulation"]) == (["0", "2"], 1)
 
 
 def test_an_opportunistic_job_gives_way_even_before_it_has_started(world):

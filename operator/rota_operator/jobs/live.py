@@ -160,7 +160,10 @@ def _publish(job: Job, live: Live, pods: dict[int, WorkerPod]) -> None:
     listed = tuple(rank for rank in live.ranks if ready or rank in live.listed)
     gpus = sum(worker.gpus for rank, worker in zip(live.ranks, assignment.workers, strict=True) if rank in listed)
     # Fewer GPUs than the plan is for keep its micro-batch, and so its memory, by taking more of them.
-    accumulation = math.ceil(assignment.plan.accumulation * assignment.gpus / gpus) if assignment.plan and gpus else 1
+    # With no plan, the job's smallest size is the one known to fit.
+    least = job.workload.request.gpus.min if job.workload else 1
+    micro_batches = assignment.plan.accumulation * assignment.gpus if assignment.plan else least
+    accumulation = math.ceil(micro_batches / gpus) if gpus else 1
     if listed and (listed, accumulation) != (live.listed, live.accumulation):
         involved = tuple(sorted({*live.involved, *listed}))
         _set(job, live, number=live.number + 1, listed=listed, accumulation=accumulation, involved=involved)

@@ -6,36 +6,60 @@ from datetime import datetime
 from rota_operator.api.job_status import Ending
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
+from rota_operator.planning.constraints import Surroundings
 from rota_operator.planning.gpu_types import GpuTypes
 from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
 from rota_operator.view.pods import WorkerPod
+from rota_scheduler.fleet import Fleet
+from rota_scheduler.snapshot import Constraints, Node, Snapshot
+from rota_scheduler.terms import MIXED
 
 
 def replace_slow_worker(job: Job, view: View, settings: Settings, now: datetime) -> None:
     """One at a time: while its node is avoided, no other is replaced. The planner then finds the job a better one."""
-    slow = next((pod for pod in job.workers().values() if pod.name in job.meter.slow_pods), None)
     held_back = settings.freeze or settings.observe_only or job.status.avoided_nodes or job.status.finished_workers
-    if not (slow and slow.node and slow.gpus and job.spec and job.spec.resumable) or held_back:
+    if held_back or not (job.meter.slow_pods and job.spec and job.spec.resumable):
         return
-    if not live.drop(job, {slow.rank}, now):
-        if not _has_stand_in(job, slow, view):
-            return
+    slow = _slow_for_its_type(job)
+    if not (slow and slow.node and slow.gpus):
+        return
+    # One slow process gets its pod reported, and the pod's other GPUs are worth more than none.
+    dropped = slow.gpus == 1 and live.drop(job, {slow.rank}, now)
+    if not (dropped or _has_stand_in(job, slow, view)):
+        return
+    if not (dropped or live.drop(job, {slow.rank}, now)):
         attempts.end(job, Verdict(Ending.MOVED, f"worker {slow.rank} on node {slow.node} was too slow to keep"), now)
     attempts.avoid(job, slow.node, now)
+    job.wake_at = now  # The membership without it is still to be published.
+
+
+def _slow_for_its_type(job: Job) -> WorkerPod | None:
+    """Where a job spans GPU types, a type may be slow as a whole. The planner knew, and would choose it again."""
+    assignment = job.assignment
+    assert assignment is not None
+    pods = [(pod, assignment.workers[at].gpu_type) for at, pod in job.workers().items()]
+    keeping_up = {gpu_type for pod, gpu_type in pods if pod.name not in job.meter.slow_pods}
+    judged = (pod for pod, gpu_type in pods if assignment.gpu_type != MIXED or gpu_type in keeping_up)
+    return next((pod for pod in judged if pod.name in job.meter.slow_pods), None)
 
 
 def _has_stand_in(job: Job, slow: WorkerPod, view: View) -> bool:
-    """A slow worker beats none: a restart is worth it only if another node of the type has the GPUs free."""
+    """Whether another node of the type, on which the job may run, has the GPUs free."""
     nodes = [node for node in view.nodes.values() if node.ready]
     gpu_type = GpuTypes(nodes, view.gpu_types).of_node
     used = Counter[str | None]()
     for pod in view.placed_pods():
         used[pod.node] += pod.gpus
     own = {pod.node for pod in job.workers().values()}
-    return any(
-        gpu_type.get(node.name) == gpu_type.get(slow.node or "") and node.gpus - used[node.name] >= slow.gpus
+    free = tuple(
+        Node(name=node.name, gpu_type="", gpus=node.gpus, labels=node.labels, taints=node.taints)
         for node in nodes
         if not node.cordoned and node.name not in own
+        if gpu_type.get(node.name) == gpu_type.get(slow.node or "") and node.gpus - used[node.name] >= slow.gpus
     )
+    if not (free and job.workload):
+        return False
+    constraints = Surroundings(view).constraints(job, job.workload) or Constraints()
+    return bool(Fleet(Snapshot(nodes=free, jobs=())).eligible(constraints).any())
