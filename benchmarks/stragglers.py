@@ -38,9 +38,9 @@ class Rivals:
     """Two busy processes on rank 1's core, paused until they are wanted."""
 
     def __init__(self, stack: ExitStack) -> None:
-        # Bounded, so that they end even if this process is killed.
-        spin = "import time\nwhile time.process_time() < 300: pass"
-        self._busy = [subprocess.Popen([sys.executable, "-c", spin]) for _ in range(2 if dist.get_rank() else 0)]
+        # If this process is killed they end too: running, by the bound; paused, by the SIGHUP of an orphaned group.
+        spin = [sys.executable, "-c", "import time\nwhile time.process_time() < 300: pass"]
+        self._busy = [subprocess.Popen(spin, process_group=0) for _ in range(2 if dist.get_rank() else 0)]
         for process in self._busy:
             stack.callback(process.kill)
         self._send(signal.SIGSTOP)
