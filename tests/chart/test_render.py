@@ -59,6 +59,11 @@ def test_the_scheduler_has_the_clusters_version(version):
     assert containers(render(version=version))["kube-scheduler"]["image"] == "registry.k8s.io/kube-scheduler:v1.33.2"
 
 
+@pytest.mark.parametrize(("version", "path"), [("v1.30.14-eks-4096722", "/healthz"), ("v1.31.0-gke.1", "/readyz")])
+def test_the_schedulers_readiness_probe_asks_for_a_path_that_its_version_has(version, path):
+    assert containers(render(version=version))["kube-scheduler"]["readinessProbe"]["httpGet"]["path"] == path
+
+
 def test_every_image_can_come_from_a_private_registry():
     digest = "sha256:" + "a" * 64
     values = (

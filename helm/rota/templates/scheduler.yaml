@@ -65,7 +65,8 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz, port: scheduler, scheme: HTTPS}
+            {{- /* kube-scheduler has had /readyz since 1.31. */}}
+            httpGet: {path: {{ ternary "/readyz" "/healthz" (semverCompare ">=1.31.0" $version) }}, port: scheduler, scheme: HTTPS}
             periodSeconds: 5
             timeoutSeconds: 5
           {{- include "rota.containerSecurity" . | nindent 10 }}
