@@ -9,6 +9,7 @@ from rota_cli.importing.command_line import Flag
 from rota_cli.importing.fields import Fields, Json, Unconvertible
 from rota_cli.importing.gang import ADDRESS, PORT, PROCESSES, RANK, WORKERS, Gang, Role, containers, set_env
 from rota_operator.api.names import GPU_RESOURCE, RANK_LABEL
+from rota_operator.jobs.workload import trainer_index
 from rota_operator.view.requests import own_amounts
 
 _SET_BY_ROTA = re.compile(r"(PET_)?MASTER_(ADDR|PORT)|PET_(NNODES|NODE_RANK|RDZV_\w+|STANDALONE)")
@@ -28,7 +29,7 @@ _REPLACED = {
 def trainer_of(template: Json) -> Json:
     """The container that rota gives its variables to."""
     listed: list[Json] = template["spec"]["containers"]
-    return next((each for each in listed if own_amounts(each).get(GPU_RESOURCE)), listed[0])
+    return listed[trainer_index(template["spec"], GPU_RESOURCE)]
 
 
 @dataclass

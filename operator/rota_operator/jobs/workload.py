@@ -54,11 +54,15 @@ class Workload:
         return self.request.workers == 1 or (self.request.workers is None and gpus.largest == (gpus.per_worker or 1))
 
 
+def trainer_index(pod: Json, gpu: str) -> int:
+    """The training container is the one that asks for GPUs, else the first."""
+    return next((index for index, container in enumerate(pod["containers"]) if own_amounts(container).get(gpu)), 0)
+
+
 def read_workload(key: str, spec: TrainingJobSpec, settings: Settings) -> Workload:
     check_shape(spec.template)
     pod, gpu = spec.template["spec"], settings.gpu_resource
-    asking = [index for index, container in enumerate(pod["containers"]) if own_amounts(container).get(gpu)]
-    trainer = asking[0] if asking else 0
+    trainer = trainer_index(pod, gpu)
     container = pod["containers"][trainer]
     gpus = _gpu_range(spec, pod, container, gpu)
     unit_gpus = int(own_amounts(container).get(gpu, 0)) or gpus.per_worker or 1
