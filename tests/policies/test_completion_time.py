@@ -46,6 +46,14 @@ def test_a_slow_restart_is_paid_only_by_a_job_that_has_time_to_repay_it(seconds_
     assert plan(Snapshot(NODE, (alone,), settings=Settings(restart_seconds=600))).assignments["a"].gpus == gpus
 
 
+@pytest.mark.parametrize(("steps", "gpus"), [(1e5, 4), (None, 8)])
+def test_a_job_of_unknown_size_moves_for_a_smaller_gain(steps, gpus):
+    rows = (Throughput("gpu", 4, 1.0), Throughput("gpu", 8, 1.05))
+    current = Assignment("gpu", 4, (Worker("n", "gpu", 4),))
+    alone = Job("a", GpuRange(4, 8), resumable=True, steps_remaining=steps, throughput=rows, current=current)
+    assert plan(Snapshot(NODE, (alone,), settings=Settings(restart_seconds=0))).assignments["a"].gpus == gpus
+
+
 @pytest.mark.parametrize(
     ("hours", "small_jobs", "runs"), [(0, 3, False), (2, 3, True), (2, 8, False), (15, 30, False), (17, 30, True)]
 )

@@ -29,6 +29,8 @@ TOLERATED_UNFAIRNESS = 2.15
 UNFAIRNESS_EXPONENT = 1.5
 INERTIA = 0.08
 """Even a free restart must gain this much."""
+UNSIZED_INERTIA = 0.03
+"""Less for a job of unknown size: its value does not climb as it nears its end, so ranks cross far less often."""
 PAYBACK_SECONDS = 750.0
 PAYBACK_PART = 0.01
 """A change must repay its stall within those seconds and this part of the job's remaining time."""
@@ -60,7 +62,8 @@ def value(problem: Problem) -> Valuation:
     efficiency = service[rows.job] / (part * seconds)
     payoff = (urgency * stake)[rows.job] * efficiency ** (THRIFT * contention(rows, problem.capacity))
 
-    incumbency = 1 + INERTIA + problem.restart / (PAYBACK_SECONDS + PAYBACK_PART * fastest)
+    inertia = np.where([bool(job.steps_remaining) for job in problem.jobs], INERTIA, UNSIZED_INERTIA)
+    incumbency = 1 + inertia + problem.restart / (PAYBACK_SECONDS + PAYBACK_PART * fastest)
     lift = np.maximum(_slack_claim(problem, payoff / seconds, part, age, had) / incumbency, 1)
     staying = np.where(rows.current, incumbency[rows.job], 1)
     return Valuation(payoff * lift[rows.job] * staying / (running_seconds + rows.stall))
