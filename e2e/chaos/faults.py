@@ -22,7 +22,7 @@ class Fault(NamedTuple):
 
 class Faults:
     def __init__(self, cluster, relay, dice):
-        self._cluster, self._sandbox, self._relay, self._dice = cluster, cluster.sandbox, relay, dice
+        self._cluster, self._sandbox, self._dice = cluster, cluster.sandbox, dice
         self.quick = {
             "kill the leader": Fault("operators", lambda: self._killed(self.leader()), (0, 1), 2),
             "kill the extender": Fault("extender", lambda: self._killed("extender"), (0, 1)),
