@@ -1,10 +1,9 @@
 """The sandbox's long-running processes. Each has a record on disk, and only a recorded process is ever ended."""
 
-import ctypes
 import os
-import signal
 import ssl
 import subprocess
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +20,8 @@ from rota_cli.sandbox.credentials import Credentials
 from rota_cli.sandbox.folder import Folder
 
 START_TIMEOUT_SECONDS = 180
-_PR_SET_PDEATHSIG = 1
+_DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.argv[1], sys.argv[1:])"
+"""PR_SET_PDEATHSIG with SIGKILL. As a `preexec_fn` it could deadlock, since the parent has threads."""
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
 
 
@@ -70,17 +70,16 @@ class Processes:
     def start(self, component: Component) -> None:
         record = self._records / f"{component.name}.json"
         self._records.mkdir(exist_ok=True)
-        prctl = ctypes.CDLL(None).prctl
+        tie = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT] if self._tied else []
         with self.log(component.name).open("ab" if record.exists() else "wb") as log:
             child = self._children[component.name] = subprocess.Popen(
-                component.command,
+                [*tie, *component.command],
                 env=base_environment() | component.env,
                 cwd=self._folder.state,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))) if self._tied else None,
             )
         component.pid, component.boot_seconds = child.pid, _boot_seconds(psutil.Process(child.pid))
         record.write_bytes(msgspec.json.encode(component))
