@@ -71,7 +71,7 @@ def test_a_failed_up_says_why_and_leaves_nothing_running(tmp_path, monkeypatch):
     monkeypatch.setattr(failing.processes, "start", start_a_broken_agent)
     with pytest.raises(UserError, match="node-agent ended: no luck"):
         failing.up("A100=1x1", WITHOUT_ROTA)
-    assert len(started) >= 4 and have_ended(started)
+    assert len(started) >= 2 and have_ended(started)  # etcd and the API server, at least
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+import torch
+
 from rota_runtime.probe import confinement
 from rota_runtime.probe.allocator import GRANULE
 from rota_runtime.probe.estimate import Recording, estimate
@@ -74,6 +76,7 @@ def _run_child(script: Path, arguments: list[str], answer: Path, high_placeholde
 
     try:
         os.setsid()
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork, and work sent to them would hang
         confinement.die_with_parent()
         confinement.write_only_under(answer.parent, Path("/dev"))
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
