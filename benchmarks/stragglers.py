@@ -62,7 +62,7 @@ def samples_per_second() -> list[float]:
     training_steps.loss(model, batch).backward()
     dist.barrier()
     began, passes = time.perf_counter(), 0
-    while time.perf_counter() - began < 4:
+    while time.perf_counter() - began < 2:
         training_steps.loss(model, batch).backward()
         passes += 1
     speeds = [passes * len(batch[0]) / (time.perf_counter() - began)] * 2
@@ -88,8 +88,11 @@ def contend() -> None:
         after_spike = slow_batches(5)
         with rivals.running():
             slowing = slow_batches(25)
-            contended = list(training_steps.take_turns(steps, rounds=12))
-            speeds = samples_per_second()
+            contended, samples = [], []
+            for _ in range(6):  # In turns with the ideal, so that a drift in the machine's speed reaches both.
+                contended += training_steps.take_turns(steps, rounds=2)
+                samples.append(samples_per_second())
+            speeds = np.mean(samples, axis=0).tolist()
         recovering = slow_batches(25)
     if dist.get_rank() == 0:
         append_line(
