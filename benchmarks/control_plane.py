@@ -83,9 +83,9 @@ def total(text: str, name: str, **labels: tuple[str, ...]) -> float:
 
 
 def writes(cluster: Cluster, **labels: tuple[str, ...]) -> float:
-    """As the API server counts them, whoever made them."""
+    """As the API server counts them, whoever made them. A dry run writes nothing."""
     verbs = ("POST", "PUT", "PATCH", "DELETE")
-    return total(cluster.api.request("GET", "/metrics"), "apiserver_request_total", verb=verbs, **labels)
+    return total(cluster.api.request("GET", "/metrics"), "apiserver_request_total", verb=verbs, dry_run=("",), **labels)
 
 
 def plans(cluster: Cluster) -> float:
