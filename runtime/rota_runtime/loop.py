@@ -1,5 +1,7 @@
 """The loop behind `Job.batches`. Between steps the processes act on one table of reports, so they all act alike."""
 
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -146,7 +148,9 @@ class Loop:
         if not member.belongs_to(membership):
             self._gang.disband()
             log.info("left the job at step %d", self.run.step)
-            raise SystemExit(LEFT)
+            # Others wait for its GPUs, it has nothing to save, and the interpreter's teardown can hang here.
+            sys.stdout.flush()
+            os._exit(LEFT)
         grows = not set(membership.pods) <= set(self._pods)
         with self.run.rescuing(True):
             member.enter(membership)

@@ -20,7 +20,12 @@ from rota_cli.sandbox.credentials import Credentials
 from rota_cli.sandbox.folder import Folder
 
 START_TIMEOUT_SECONDS = 180
-_DIE_WITH_PARENT = "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 9); os.execvp(sys.argv[1], sys.argv[1:])"
+_DIE_WITH_PARENT = """
+import ctypes, os, sys
+ctypes.CDLL(None).prctl(1, 9)
+if os.getppid() == int(sys.argv[1]):  # Else the parent has died already.
+    os.execvp(sys.argv[2], sys.argv[2:])
+"""
 """PR_SET_PDEATHSIG with SIGKILL. As a `preexec_fn` it could deadlock, since the parent has threads."""
 _INHERITED = ("PATH", "HOME", "LANG", "LC_ALL", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "OMP_NUM_THREADS")
 
@@ -70,7 +75,7 @@ class Processes:
     def start(self, component: Component) -> None:
         record = self._records / f"{component.name}.json"
         self._records.mkdir(exist_ok=True)
-        tie = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT] if self._tied else []
+        tie = [sys.executable, "-I", "-S", "-c", _DIE_WITH_PARENT, str(os.getpid())] if self._tied else []
         with self.log(component.name).open("ab" if record.exists() else "wb") as log:
             child = self._children[component.name] = subprocess.Popen(
                 [*tie, *component.command],
