@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 import torch.distributed as dist
+from torch import nn
 
 from benchmarks import harness, training_steps
 from benchmarks.gangs import Workers, append_line, finish, read_lines
@@ -32,6 +33,8 @@ from rota_runtime.devices import CONTEXT_MIB, Memory
 GLOBAL_BATCH = 64
 SETTLED = 0.05
 """Batches have settled once they stay within this fraction of the global batch of where they end."""
+TRIALS = 5
+"""Of a spike and a lasting change. The median counts, as a shared machine makes changes of its own."""
 
 
 class Rivals:
@@ -56,13 +59,11 @@ class Rivals:
             process.send_signal(number)
 
 
-def samples_per_second() -> list[float]:
-    """Each worker's speed on its own, with no communication: the ideal follows from these."""
-    model, batch = training_steps.build(), list(training_steps.tokens()[: GLOBAL_BATCH // 2])
-    training_steps.loss(model, batch).backward()
+def samples_per_second(model: nn.Module, batch: training_steps.Batch) -> list[float]:
+    """Each worker's speed on its own, with no communication and no optimiser: the ideal follows from these."""
     dist.barrier()
     began, passes = time.perf_counter(), 0
-    while time.perf_counter() - began < 2:
+    while time.perf_counter() - began < 0.75:
         training_steps.loss(model, batch).backward()
         passes += 1
     speeds = [passes * len(batch[0]) / (time.perf_counter() - began)] * 2
@@ -75,32 +76,36 @@ def contend() -> None:
     dist.init_process_group("gloo")
     balanced, job = training_steps.runtime_step(GLOBAL_BATCH)
     steps = {"equal": training_steps.plain_step(GLOBAL_BATCH), "balanced": balanced}
+    alone = training_steps.build(), list(training_steps.tokens()[: GLOBAL_BATCH // 2])
 
     def slow_batches(count: int) -> list[int]:
         return [job.batch_sizes[1] for _ in range(count) if balanced() is None]
 
     with ExitStack() as stack:
         rivals = Rivals(stack)
-        alike = list(training_steps.take_turns(steps, rounds=22))[2:]
-        before_spike = job.batch_sizes[1]
+        alike = list(training_steps.take_turns(steps, rounds=42))[2:]
+        moved, settling = [], []
+        for _ in range(TRIALS):
+            before_spike = job.batch_sizes[1]
+            with rivals.running():
+                balanced()
+            moved.append(max(abs(size - before_spike) for size in slow_batches(4)))
+            with rivals.running():
+                slowing = slow_batches(20)
+            settling.append(max(settle_steps(slowing), settle_steps(slow_batches(20))))
         with rivals.running():
-            balanced()
-        after_spike = slow_batches(5)
-        with rivals.running():
-            slowing = slow_batches(25)
-            contended, samples = [], []
-            for _ in range(6):  # In turns with the ideal, so that a drift in the machine's speed reaches both.
-                contended += training_steps.take_turns(steps, rounds=2)
-                samples.append(samples_per_second())
-            speeds = np.mean(samples, axis=0).tolist()
-        recovering = slow_batches(25)
+            slow_batches(10)
+            samples_per_second(*alone)
+            # In turns with the ideal, so that a drift in the machine's speed reaches both.
+            rounds = [(each, samples_per_second(*alone)) for each in training_steps.take_turns(steps, rounds=20)]
     if dist.get_rank() == 0:
+        speeds = np.mean([each for _, each in rounds], axis=0).tolist()
         append_line(
             Path("result.jsonl"),
-            speedup=fmean(each["equal"] for each in contended) / fmean(each["balanced"] for each in contended),
+            speedup=sum(each["equal"] for each, _ in rounds) / sum(each["balanced"] for each, _ in rounds),
             idealSpeedup=sum(speeds) / (2 * min(speeds)),
-            settleSteps=max(settle_steps(slowing), settle_steps(recovering)),
-            samplesMovedBySpike=max(abs(size - before_spike) for size in after_spike),
+            settleSteps=median(settling),
+            samplesMovedBySpike=median(moved),
             costWhenEqual=median(each["balanced"] / each["equal"] for each in alike) - 1,
         )
 

@@ -1,5 +1,7 @@
 """The device a process trains on, and how much of its memory it has and may use."""
 
+import ctypes
+import platform
 import resource
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +17,7 @@ CONTEXT_MIB = 800
 """What a process takes of a GPU outside PyTorch's allocator: 750 to 800 MiB on an H100."""
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Memory(NamedTuple):
@@ -27,11 +30,22 @@ def claim_device() -> torch.device:
     """This process's GPU, made current and capped; else the CPU."""
     # A pod that was given no GPU may still see its node's.
     if environment.text("ROTA_GPUS") == "0" or not torch.cuda.is_available():
+        _keep_freed_memory()
         return torch.device("cpu")
     device = torch.device("cuda", environment.number("LOCAL_RANK"))
     torch.cuda.set_device(device)
     limit_gpu_memory(device)
     return device
+
+
+def _keep_freed_memory() -> None:
+    """As CUDA's allocator does. glibc would return each step's activations to the kernel and fault them in again, which
+    costs more the larger the batch, and so takes back much of what a fast worker gains by a larger one.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 32 * MIB)  # The most that glibc would raise it to, were the above not set.
 
 
 def limit_gpu_memory(device: torch.device | None = None) -> None:

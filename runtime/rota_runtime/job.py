@@ -127,9 +127,11 @@ class Job:
                 "job.batches() is called once, for all epochs: steps = epochs * len(dataset) // global_batch"
             )
         state = State(self.model, parts)
-        if isinstance(self._engine, Sharded):
-            for optimizer in state.optimizers:
+        for optimizer in state.optimizers:
+            if isinstance(self._engine, Sharded):
                 self._engine.adapt(optimizer)
+            else:
+                self._meter.watch(optimizer)
         order = Order(count_samples(dataset), self.global_batch, self._seed, shuffle)
         run = Run(self._gang, state, self._fingerprint, order, steps, self._saving)
         self._loop = Loop(run, self._gang, self._engine, self._meter, self._member, balance=self._balance)

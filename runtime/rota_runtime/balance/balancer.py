@@ -18,6 +18,8 @@ _GAIN_TO_LEAVE_EVEN = 1.08
 _GAIN_TO_MOVE = 1.03
 _JITTER_MARGIN = 5
 """Where forecasts jump about, as with samples of varying length, a move must gain this many times their jitter."""
+_FIRST_REVIEW_STEPS, _LONGEST_REVIEW_STEPS = 4, 32
+"""Small gains hide in the jitter, so the mean forecast is reviewed too: soon after a move, and then ever more rarely."""
 _OSCILLATION_STEPS = 4
 _HOLDS_BACK = 1.25
 _PATIENCE_STEPS = 20
@@ -35,6 +37,9 @@ class Balancer:
         self._watching = False
         self._costs: list[float] = []
         self._jitter = 0.0
+        self._margin = _JITTER_MARGIN * math.sqrt((workers - 1).bit_length())  # The slowest of many strays further.
+        self._unreviewed: list[Floats] = []
+        self._review_steps = _LONGEST_REVIEW_STEPS
         self.sizes: list[int] = self._even.tolist()
         self.slow: list[int] = []
         """The workers that have long been not worth keeping."""
@@ -50,10 +55,31 @@ class Balancer:
         spread = max(seconds) / min(seconds)
         if self._watching or spread > _HOLDS_BACK:
             self._judge(forecasts[:, 0])
-        at_rest = self._sizes is self._even and spread < self._gain_needed()
-        if self._enabled and not at_rest and limits.min() >= 0:
-            ceilings = np.maximum(np.maximum(limits.round().astype(np.int64), self._even), self._sizes)
-            self._move(self._choose(_Curves(self._sizes, forecasts, ceilings), max(seconds)))
+        if self._enabled:
+            self._rebalance(forecasts, limits, spread)
+
+    def _rebalance(self, forecasts: Floats, limits: Floats, spread: float) -> None:
+        usual = _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
+        gain = max(usual, 1 + self._margin * self._jitter)
+        self._unreviewed.append(forecasts)
+        if self._try(forecasts, limits, gain, spread):
+            self._review_steps = _LONGEST_REVIEW_STEPS if self._sizes is self._even else _FIRST_REVIEW_STEPS
+            self._unreviewed.clear()
+        elif len(self._unreviewed) >= self._review_steps:
+            self._try(sum(self._unreviewed[1:], self._unreviewed[0]) / len(self._unreviewed), limits, usual, math.inf)
+            self._review_steps = min(2 * self._review_steps, _LONGEST_REVIEW_STEPS)
+            self._unreviewed.clear()
+
+    def _try(self, forecasts: Floats, limits: Floats, gain: float, spread: float) -> bool:
+        if limits.min() < 0 or (self._sizes is self._even and spread < gain):
+            return False
+        ceilings = np.maximum(np.maximum(limits.round().astype(np.int64), self._even), self._sizes)
+        sizes = self._choose(_Curves(self._sizes, forecasts, ceilings), gain)
+        if sizes is self._sizes:
+            return False
+        self._last_move, self._steps_since_move = sizes - self._sizes, 0
+        self._sizes, self.sizes = sizes, sizes.tolist()
+        return True
 
     def _note_jitter(self, seconds: list[float]) -> None:
         """How much a forecast usually changes from one step to the next. One large change is no jitter."""
@@ -62,13 +88,8 @@ class Balancer:
             changes = (min(abs(new / old - 1), 0.2) for new, old in zip(self._costs, before, strict=True))
             self._jitter += 0.05 * (math.fsum(changes) / len(before) - self._jitter)
 
-    def _gain_needed(self) -> float:
-        usual = _GAIN_TO_LEAVE_EVEN if self._sizes is self._even else _GAIN_TO_MOVE
-        return max(usual, 1 + _JITTER_MARGIN * self._jitter)
-
-    def _choose(self, curves: "_Curves", seconds: float) -> Sizes:
-        gain = self._gain_needed()
-        even_seconds = curves.at(self._even).max()
+    def _choose(self, curves: "_Curves", gain: float) -> Sizes:
+        seconds, even_seconds = curves.seconds.max(), curves.at(self._even).max()
         if curves.within(min(seconds, even_seconds) / gain) is None:
             return self._even if even_seconds <= seconds else self._sizes
         best = curves.fastest()
@@ -76,11 +97,6 @@ class Balancer:
         if undoes_last_move and self._steps_since_move <= _OSCILLATION_STEPS:
             return curves.trim((best + self._sizes + 1) // 2)
         return best
-
-    def _move(self, sizes: Sizes) -> None:
-        if sizes is not self._sizes:
-            self._last_move, self._steps_since_move = sizes - self._sizes, 0
-            self._sizes, self.sizes = sizes, sizes.tolist()
 
     def _judge(self, seconds: Floats) -> None:
         """A worker is slow if the rest would be faster without it, or it can bear under a quarter of a usual batch."""

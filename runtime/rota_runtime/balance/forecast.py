@@ -10,6 +10,8 @@ class Timing(NamedTuple):
     """CPU seconds that the process got for each second."""
     memory_use: float = 0.0
     """The fraction of the machine's memory in use."""
+    fixed_seconds: float = 0.0
+    """Further time that no batch size changes: the optimiser's step."""
 
 
 class Forecast(NamedTuple):

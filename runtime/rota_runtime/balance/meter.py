@@ -34,6 +34,20 @@ class Meter:
         # A process's resident memory keeps what activations took, so only a reading before any step shows the rest.
         self._fixed_mib = float("inf") if self._on_gpu else devices.memory(device).now_mib
         self._planned = self._largest = self._limit = self._steps = 0
+        self._optimizer_seconds = self._optimizer_began = 0.0
+
+    def watch(self, optimizer: torch.optim.Optimizer) -> None:
+        """A slow CPU is slow at the optimiser's step too, and starts its next batch that much later."""
+
+        def before(*_call: object) -> None:
+            self._optimizer_began = time.perf_counter()
+
+        def after(*_call: object) -> None:
+            self._optimizer_seconds += time.perf_counter() - self._optimizer_began
+
+        if not self._on_gpu:
+            optimizer.register_step_pre_hook(before)
+            optimizer.register_step_post_hook(after)
 
     def begin(self, samples: int, *, timed: bool) -> None:
         """Call before fetching the batch. A step that starts a loader or a group is not `timed`: it is unusual."""
@@ -60,7 +74,9 @@ class Meter:
             self._in_flight.append((self._samples, self._start, _event()))
         elif self._samples:
             seconds, cpu_seconds = time.perf_counter() - self._began[0], time.process_time() - self._began[1]
-            self._timings.append(Timing(self._samples, seconds, cpu_seconds / seconds, self._memory_use))
+            use = cpu_seconds / seconds
+            self._timings.append(Timing(self._samples, seconds, use, self._memory_use, self._optimizer_seconds))
+        self._optimizer_seconds = 0.0
 
     def report(self, samples: int) -> tuple[Forecast, int]:
         """The forecast for a batch size, and the largest size that fits: -1 asks that no size change yet."""

@@ -1,4 +1,4 @@
-"""A CPU worker's time is proportional to its batch, so all it must foresee is its speed.
+"""Beyond the optimiser's step, a CPU worker's time is proportional to its batch, so all it must foresee is its speed.
 
 A moving average does that until a NARX network, which also sees CPU and memory use, has been doing better. Both read
 the median of the last three steps, so that a spike of one step reaches neither.
@@ -50,6 +50,7 @@ class SpeedForecaster:
 
     def __init__(self) -> None:
         self._recent: deque[tuple[float, float, float]] = deque(maxlen=3)
+        self._fixed_seconds: deque[float] = deque(maxlen=3)
         self._history: deque[tuple[float, float, float]] = deque(maxlen=_LAGS)
         self._narx = Narx(2 * _LAGS + 1)
         self._average: float | None = None
@@ -70,6 +71,7 @@ class SpeedForecaster:
             self._narx_error += 0.03 * (min(abs(cost - self._predicted), 1) - self._narx_error)
             bound = 3 * self._narx_error + 0.01  # An outlier teaches no more than an ordinary miss.
             self._narx.correct(max(-bound, min(bound, cost - self._predicted)))
+        self._fixed_seconds.append(timing.fixed_seconds)
         self._recent.append((cost, timing.cpu_use, timing.memory_use))
         if len(self._recent) == 3:
             self._advance(*(sorted(column)[1] for column in zip(*self._recent, strict=True)))
@@ -78,7 +80,8 @@ class SpeedForecaster:
         cost = self._predicted if self.trusts_narx else self._average
         if cost is None:
             return Forecast()
-        return Forecast(math.exp(cost) * samples, math.exp(cost), math.exp(cost))
+        per_sample = math.exp(cost)
+        return Forecast(sorted(self._fixed_seconds)[1] + per_sample * samples, per_sample, per_sample)
 
     def _advance(self, cost: float, cpu_use: float, memory_use: float) -> None:
         if self._average is None or abs(cost - self._average) > _LASTING_CHANGE:
