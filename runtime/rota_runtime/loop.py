@@ -72,7 +72,7 @@ class Loop:
 
     def report(self) -> list[float]:
         stop = self.run.stop_signal
-        self._proposal = self._member.ready_proposal() if self._member else None
+        self._proposal = self._member.ready_proposal(self.run.state) if self._member else None
         forecast, limit = self._meter.report(self.sizes[self._engine.replica])
         overdue = stop.received and (self._member is None or stop.age_seconds >= self._leave_seconds)
         save = self.run.save_is_due(self.run.step + 1)
@@ -80,7 +80,7 @@ class Loop:
 
     def _start(self) -> None:
         if self._member is not None and self._member.current is None:
-            self._member.enter(self._member.await_admission(self.run.stop_signal))
+            self._member.enter(self._member.await_admission(self.run.state, self.run.stop_signal))
             self.run.hand_over(receiving=True)
             self._settle_in()
             self.run.progress.serve()

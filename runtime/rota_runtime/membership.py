@@ -1,8 +1,8 @@
 """Live resizes: following the operator's numbered membership. docs/worker-contract.md has the protocol.
 
-Each pod hosts a key-value store, and membership N meets at its first worker's. Newcomers set `N/ready/POD/PROCESS`
-there. `N/outcome` is written once, by the first worker ("go") or by a newcomer that gives up ("off"), so the two
-sides never disagree about whether N happens.
+Each pod hosts a key-value store, and membership N meets at its first worker's. That worker sets `N/layout`; newcomers
+make room for the state that it describes, and set `N/ready/POD/PROCESS`. `N/outcome` is written once, by the first
+worker ("go") or by a newcomer that gives up ("off"), so the two sides never disagree about whether N happens.
 """
 
 import json
@@ -18,6 +18,7 @@ from rota_runtime import environment
 from rota_runtime.errors import LEFT, RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.log import log
+from rota_runtime.state import State
 from rota_runtime.stopping import StopSignal
 
 _FOUNDING_TIMEOUT = timedelta(minutes=30)
@@ -102,7 +103,7 @@ class Member:
         self._gang.form(store, self.rank_in(membership), len(membership.pods), within or self._timeout)
         self.current = membership
 
-    def ready_proposal(self) -> Membership | None:
+    def ready_proposal(self, state: State) -> Membership | None:
         """A newer membership that this process leads and whose newcomers all wait. Quick enough for every step."""
         if self._process or self.current is None or time.monotonic() - self._polled_at < _TRAINING_POLL_SECONDS:
             return None
@@ -114,27 +115,32 @@ class Member:
         newcomers = [worker for worker in proposed.workers if worker.pod not in staying]
         keys = [f"ready/{worker.pod}/{process}" for worker in newcomers for process in range(worker.processes)]
         store = self._store(proposed)
+        if keys and not store.check(["layout"]):
+            store.set("layout", state.describe())
         return proposed if (not keys or store.check(keys)) and not store.check(["outcome"]) else None
 
     def settle(self, membership: Membership, outcome: str) -> bool:
         """Whether the membership goes ahead, which it does if "go" was said first."""
         return bool(self._store(membership).compare_set("outcome", "", outcome) == b"go")
 
-    def await_admission(self, stop: StopSignal) -> Membership:
+    def await_admission(self, state: State, stop: StopSignal) -> Membership:
         """Wait, as a newcomer, until the gang takes this process in. Exits if it never will."""
         try:
             while not stop.received and (offered := self._read()) is not None and self.belongs_to(offered):
-                if self._offer(offered, stop):
+                if self._offer(offered, state, stop):
                     return offered
         except dist.DistError as error:
             log.info("the gang can't be reached: %s", str(error).partition("\n")[0])
         log.info("leaving without having joined")
         raise SystemExit(LEFT)
 
-    def _offer(self, membership: Membership, stop: StopSignal) -> bool:
-        store = self._store(membership)
-        store.set(f"ready/{self._pod}/{self._process}", "")
+    def _offer(self, membership: Membership, state: State, stop: StopSignal) -> bool:
+        store, ready = self._store(membership), False
         while not stop.received and self._read() == membership:
+            if not ready and store.check(["layout"]):
+                state.make_room(store.get("layout").decode())
+                store.set(f"ready/{self._pod}/{self._process}", "")
+                ready = True
             if store.check(["outcome"]) and store.get("outcome") == b"go":
                 return True
             time.sleep(_WAITING_POLL_SECONDS)

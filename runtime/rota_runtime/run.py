@@ -33,12 +33,12 @@ class Saving:
 
 class Run:
     def __init__(self, gang: Gang, state: State, model: str, order: Order, steps: int, saving: Saving) -> None:
+        self.state = state
         self.order = order
         self.steps = steps
         self.stop_signal = StopSignal()
         self.progress = Progress(gang.device, steps)
         self._gang = gang
-        self._state = state
         self._saving = saving
         self._checkpoints = Checkpoints(saving.folder) if saving.folder else None
         self._saved_step = 0
@@ -79,7 +79,7 @@ class Run:
     def hand_over(self, *, receiving: bool) -> None:
         """Bring a live resize's newcomers to where rank 0 is."""
         self._agree()
-        self._state.hand_over(self._gang, receiving=receiving)
+        self.state.hand_over(self._gang, receiving=receiving)
 
     def reseed(self, part: range) -> None:
         """Make the step's randomness, such as dropout, the same whether or not the run was restarted."""
@@ -90,8 +90,8 @@ class Run:
     def complete_step(self) -> None:
         self.progress.step += 1
         if self.step == 1 and self._checkpoints is not None:
-            self._state.tensors()  # A state that can't be saved should fail now, with nothing to lose.
-            pickle.dumps(self._state.objects())
+            self.state.tensors()  # A state that can't be saved should fail now, with nothing to lose.
+            pickle.dumps(self.state.objects())
 
     def save_is_due(self, step: int) -> bool:
         """By this process's clock: the gang saves when any of its processes says so."""
@@ -102,7 +102,7 @@ class Run:
 
     def save(self) -> None:
         if self._checkpoints is not None and self.step != self._saved_step:
-            self._checkpoints.save(self._manifest(), self._state, self._gang)
+            self._checkpoints.save(self._manifest(), self.state, self._gang)
         self._saved_step, self._saved_at = self.step, time.monotonic()
 
     def finish(self) -> None:
@@ -125,7 +125,7 @@ class Run:
             yield
         except RuntimeError:
             unsaved = state_is_whole and self._checkpoints if self.step != self._saved_step else None
-            if unsaved and unsaved.rescue(self._manifest(), self._state):
+            if unsaved and unsaved.rescue(self._manifest(), self.state):
                 log.info("step %d is saved", self.step)
             raise
 
@@ -145,7 +145,7 @@ class Run:
             if environment.text("ROTA_JOB_UID") is None and environment.text("ROTA_RUN") is None:
                 raise RotaError(f"{path} began with the learning rates {manifest['learningRates']}: {advice}")
             log.warning("the checkpoint's learning rates replace the script's")
-        checkpoints.load(step, self._state)
+        checkpoints.load(step, self.state)
         self.order = replace(self.order, seed=manifest["seed"])
         self.progress.step = self._saved_step = step
         self.progress.stall_seconds["restart"] = time.time() - _launched_at()

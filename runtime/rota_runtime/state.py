@@ -5,6 +5,7 @@ torch's own `get_state_dict` is not used: on a fresh optimiser it takes a step, 
 """
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -48,6 +49,8 @@ class State:
         self._modules = {"model": model} | {f"module{index}": module for index, module in enumerate(modules)}
         self.others = [part for part in parts if not isinstance(part, Optimizer | nn.Module)]
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self._room: Tensors = {}
+        self._room_for = ""
         if not self.optimizers:
             raise RotaError("pass the optimiser to job.batches(), or a resume would lose its state")
         if any(id(parameter) not in self._names for each in self.optimizers for parameter in _parameters(each)):
@@ -105,16 +108,34 @@ class State:
         for other, saved in zip(self.others, objects["others"], strict=True):
             other.load_state_dict(saved)
 
+    def describe(self) -> str:
+        """The tensors' names, shapes and types, as JSON."""
+        tensors = self.tensors().items()
+        return json.dumps({key: (each.shape, str(each.dtype).removeprefix("torch.")) for key, each in tensors})
+
+    def make_room(self, description: str) -> None:
+        """For a hand-over. Fresh memory takes longer to map than to fill, so a newcomer does this on the side."""
+        if description != self._room_for:
+            self._room.clear()
+            fields = json.loads(description).items()
+            self._room = self.allocate(
+                {key: (torch.Size(shape), getattr(torch, name)) for key, (shape, name) in fields}
+            )
+            self._room_for = description
+            for key, tensor in self._room.items():
+                if key.startswith("optimizer"):
+                    tensor.zero_()
+
     def hand_over(self, gang: Gang, *, receiving: bool) -> None:
         """Copy rank 0's state to the newcomers. The others take part in the broadcasts and keep what they have."""
-        tensors = {} if receiving else self.tensors()
-        layout = {key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}
-        layout, objects = gang.share((layout, self.objects()))
+        description, objects = gang.share((self.describe(), self.objects()))
         if receiving:
-            tensors = self.allocate(layout)
-        gang.broadcast_tensors([tensors[key] for key in layout])
+            self.make_room(description)
+        tensors = self._room if receiving else self.tensors()
+        gang.broadcast_tensors([tensors[key] for key in json.loads(description)])
         if receiving:
             self.restore(tensors, objects)
+            self._room, self._room_for = {}, ""
 
     def _module_tensors(self) -> Tensors:
         return {

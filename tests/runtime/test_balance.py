@@ -72,6 +72,35 @@ def test_noisy_steps_seldom_move_equal_workers_and_do_not_hide_a_slow_one(kind):
     assert gang.run(10, costs(1, 3)) < 1.25 * 48
 
 
+def test_jitter_does_not_hide_a_small_lasting_imbalance():
+    gang = Simulation(SpeedForecaster, 2, 200, noise=0.1)
+    gang.run(30, costs(1, 5))
+    best = 200 / (1 + 1 / 3.5)  # Only 7% quicker than the old split.
+    assert np.mean([gang.run(20, costs(1, 3.5)) for _ in range(10)][2:]) < 1.045 * best
+
+
+def test_many_noisy_equal_workers_lose_little_to_balancing():
+    gang, drawn, taken = Simulation(SpeedForecaster, 8, 256, noise=0), np.random.default_rng(1), []
+    noises = drawn.lognormal(0, 0.2, (400, 8))
+    for noise in noises:
+        taken.append((gang.balancer.sizes * noise).max())
+        gang.run(1, costs(*noise))
+    assert sum(taken) < 1.02 * 32 * noises.max(axis=1).sum()
+
+
+def test_the_optimisers_step_counts_as_time_that_no_batch_size_changes(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    meter, optimizer = Meter(torch.device("cpu")), torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    meter.watch(optimizer)
+    for _ in range(5):
+        meter.begin(8, timed=True)
+        clock[0] += 16
+        meter.end()
+        optimizer.step(lambda: clock.__setitem__(0, clock[0] + 5))
+    assert meter.report(4)[0] == pytest.approx((13, 2, 2))
+
+
 def test_narx_takes_over_only_where_it_foresees_better():
     periodic, noisy, errors = SpeedForecaster(), SpeedForecaster(), []
     for step, jitter in enumerate(np.random.default_rng(0).lognormal(0, 0.1, 400)):

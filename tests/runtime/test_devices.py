@@ -1,5 +1,7 @@
 """What the runtime asks of CUDA, against stand-ins for its calls: no test here runs on a GPU."""
 
+import os
+import platform
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -78,3 +80,17 @@ def test_a_gpus_batch_limit_follows_its_memory_the_stated_need_and_the_cap(cuda,
 
 def test_importing_the_package_does_not_import_torch():
     subprocess.run([sys.executable, "-c", "import rota_runtime, sys; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to")
+def test_a_cpu_worker_keeps_the_memory_that_a_step_frees():
+    script = """
+import psutil, torch
+from rota_runtime import devices
+devices.claim_device()
+activations = [torch.ones(2**20) for _ in range(50)]
+held = psutil.Process().memory_info().rss
+del activations
+assert held - psutil.Process().memory_info().rss < 20 * 2**20
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"ROTA_GPUS": "0"})

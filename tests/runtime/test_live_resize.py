@@ -8,12 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gangs import exit_codes, finish, free_port, output, wait_for
 from rota_runtime.checkpoints import Checkpoints
 from rota_runtime.errors import LEFT, STOPPED
 from rota_runtime.membership import Member
+from rota_runtime.state import State
 from tests.runtime.training import Training, assert_matches_reference, logged
 
 TRAINING = Training("sgd", steps=120, paced=True)
@@ -193,3 +195,16 @@ def test_a_slow_worker_gets_a_small_batch_is_reported_and_changes_no_loss(worker
     assert "rota_slow_worker:b" not in operator.metrics("a")
     operator.finish("a")
     assert_matches_reference(workers.folder, training)
+
+
+def allocate_only_on_the_side():
+    allocate = State.allocate
+    State.allocate = lambda *given: allocate(*given) if dist.get_world_size() == 1 else os._exit(9)
+    TRAINING.but(kind="adamw")()
+
+
+def test_a_newcomer_makes_room_for_the_state_before_training_waits_for_it(workers, operator):
+    operator.found("a", work=TRAINING.but(kind="adamw"))
+    operator.start("b", work=allocate_only_on_the_side)
+    operator.resize("ab")
+    operator.finish("ab")

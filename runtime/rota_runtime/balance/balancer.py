@@ -19,7 +19,7 @@ _GAIN_TO_MOVE = 1.03
 _JITTER_MARGIN = 5
 """Where forecasts jump about, as with samples of varying length, a move must gain this many times their jitter."""
 _FIRST_REVIEW_STEPS, _LONGEST_REVIEW_STEPS = 4, 32
-"""Small gains hide in the jitter, so the mean forecast is reviewed too: soon after a move, and then ever more rarely."""
+"""Small gains hide in the jitter, so the mean forecast is reviewed too: soon after a move, then ever more rarely."""
 _OSCILLATION_STEPS = 4
 _HOLDS_BACK = 1.25
 _PATIENCE_STEPS = 20
