@@ -1,11 +1,11 @@
 """GPUs published through DRA, with the real scheduler."""
 
-from e2e.builders import job
+from e2e.builders import job, pod
 
 
 def devices(cluster, name):
-    (pod,) = cluster.pods(name)
-    claim = cluster.get("ResourceClaim", pod["spec"]["resourceClaims"][0]["resourceClaimName"])
+    (worker,) = cluster.pods(name)
+    claim = cluster.get("ResourceClaim", worker["spec"]["resourceClaims"][0]["resourceClaimName"])
     return {(each["pool"], each["device"]) for each in claim["status"]["allocation"]["devices"]["results"]}
 
 
@@ -30,3 +30,20 @@ def test_three_small_jobs_share_a_device_and_the_claim_goes_with_the_last(cluste
     assert (len(cluster.items("ResourceClaim")), devices(cluster, "c")) == (3, {shared})
     cluster.patch("TrainingJob", "c", {"spec": {"suspend": True}})
     cluster.wait_for(lambda: len(cluster.items("ResourceClaim")) == 2)
+
+
+def test_a_gpu_stays_taken_while_a_users_pod_names_a_claim_of_rotas(cluster):
+    cluster.add_nodes("H100=1x1", dra=True)
+    cluster.create(job("first"))
+    cluster.wait_condition("first", "Running")
+    (worker,) = cluster.pods("first")
+    cluster.create(pod("guest", resourceClaims=worker["spec"]["resourceClaims"]))
+    cluster.wait_pod("guest", "Running")
+    cluster.delete("TrainingJob", "first")
+    cluster.wait_for(lambda: not cluster.pods("first"))
+
+    cluster.create(job("second"))
+    status = cluster.wait_for(lambda: cluster.status("second"))
+    assert (status["phase"], cluster.pods("second")) == ("Waiting", [])
+    cluster.delete("Pod", "guest")
+    cluster.wait_condition("second", "Running")

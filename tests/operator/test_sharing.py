@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from e2e.builders import job, template
 from rota_operator.api.names import DRA_DRIVER, GPU_RESOURCE, PROBE_LABEL
+from rota_operator.kube.client import ApiError
 from rota_operator.progress.probing import PODS_AT_ONCE
 from rota_scheduler.terms import ExecutionPlan
 from tests.operator.world import NAMESPACE, env
@@ -279,3 +280,42 @@ def test_only_plain_data_parallelism_is_measured_and_told_its_need(world, zero, 
     world.wait(60, steps=6)
     assert world.api.objects["throughputprofiles"][NAMESPACE, "sweep"]["spec"].get("gpuMemoryMiB") == need
     assert ("ROTA_GPU_MEMORY_MIB" in env(world.pods("a")[0])) == bool(need)
+
+
+def guest_of(world, worker):
+    """A user's pod that names the worker's claim, which the scheduler has reserved for both."""
+    spec = {"nodeName": "a100-0", "containers": [{"name": "c"}], "resourceClaims": worker["spec"]["resourceClaims"]}
+    guest = {"metadata": {"name": "guest"}, "spec": spec, "status": {"phase": "Running"}}
+    world.api.add("pods", guest, NAMESPACE)
+    status = {
+        "allocation": {"devices": {"results": [{"driver": DRA_DRIVER, "pool": "a100-0", "device": "gpu-1"}]}},
+        "reservedFor": [{"resource": "pods", "uid": pod["metadata"]["uid"]} for pod in (worker, guest)],
+    }
+    (claim,) = claims(world)
+    world.api.edit("resourceclaims", claim, {"status": status})
+
+    def in_use(method, plural, *_):
+        if (method, plural) == ("DELETE", "resourceclaims"):
+            world.api.edit(plural, claim, {"metadata": {"deletionTimestamp": world.now.isoformat()}})
+            raise ApiError(409, "a finalizer keeps it")
+
+    world.api.intercept = in_use
+    return guest
+
+
+@pytest.mark.parametrize("make", [job, sharer])
+def test_a_claim_that_a_users_pod_names_counts_once_and_outlasts_its_workers(world, make):
+    dra_node(world, 2)
+    world.start(make("a"))
+    guest = guest_of(world, world.pods("a")[0])
+    world.assert_still()
+    assert world.snapshots[-1].nodes[0].used_gpus == 0
+    world.exit(world.pods("a")[0])
+    world.settle()
+    world.start(sharer("b", 30_000))
+    world.start(job("c"))
+    assert (running(world, "b", "c"), world.status("c")["reason"]) == (["b"], "GPUsBusy")
+    world.assert_still()
+    world.exit(guest)
+    world.wait(2)
+    assert running(world, "b", "c") == ["b", "c"]

@@ -13,13 +13,13 @@ from rota_operator.view.jobs import Job
 from rota_scheduler.terms import Worker
 
 
-def shared_claim_name(worker: Worker) -> str:
-    return f"rota-shared-{hashlib.sha256(f'{worker.node}/{worker.device}'.encode()).hexdigest()[:16]}"
+def shared_claim_name(node: str, device: str) -> str:
+    return f"rota-shared-{hashlib.sha256(f'{node}/{device}'.encode()).hexdigest()[:16]}"
 
 
 def by_claim(pod: Json, job: Job, worker: Worker, gpu_resource: str) -> tuple[Json, Json]:
     """The pod, asking for its GPUs through a claim and not as a resource, and that claim."""
-    name = shared_claim_name(worker) if worker.device else pod["metadata"]["name"]
+    name = shared_claim_name(worker.node, worker.device) if worker.device else pod["metadata"]["name"]
     spec = pod["spec"] | {
         kind: [_claiming(container, gpu_resource) for container in pod["spec"][kind]]
         for kind in ("containers", "initContainers")

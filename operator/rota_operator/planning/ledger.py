@@ -8,6 +8,7 @@ from rota_operator.api.job_status import Ending
 from rota_operator.clock import NEVER
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
+from rota_operator.jobs.claims import shared_claim_name
 from rota_operator.jobs.leftovers import stuck_at
 from rota_operator.planning.counting import gpus_by_node, gpus_of
 from rota_operator.settings import Settings
@@ -40,6 +41,11 @@ class Ledger:
         staying = self.staying.get(node, ())
         shared = {pod.device for pod in self.current.get(node, ()) if pod.device} if staying else set()
         return self._view.foreign_use(node)[0] + gpus_of([pod for pod in staying if pod.device not in shared])
+
+    def lost_devices(self, node: str) -> set[str]:
+        """Those whose shared claim a user's pod has kept after the last tenant. No new tenant can name it."""
+        kept, devices = self._view.foreign_claims(node), self._view.nodes[node].devices
+        return {device for device in devices if kept and shared_claim_name(node, device) in kept}
 
     def workers_on(self, node: str) -> Iterator[WorkerPod]:
         for shelf in (self.current, self.leaving, self.staying):

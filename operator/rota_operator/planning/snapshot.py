@@ -164,7 +164,7 @@ def _node(
     unplanned: list[WorkerPod] = [pod for pod in current if pod.job_key not in jobs]
     resources = add(dict(node.allocatable), view.foreign_use(name)[1], -1)
     outsiders = (*unplanned, *ledger.staying.get(name, ()))
-    closed = {pod.device for pod in outsiders}
+    closed = {pod.device for pod in outsiders} | ledger.lost_devices(name)
     for pod in outsiders:
         add(resources, pod.requests, -1)
     vacating = gpus_of([*current, *ledger.leaving[name]]) - gpus_of(current) if name in ledger.leaving else 0

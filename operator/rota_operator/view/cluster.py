@@ -1,8 +1,7 @@
 """The whole view. Events only update it and wake the cycle, which does all the deciding."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from rota_operator.api.base import Json, Resource
@@ -10,7 +9,15 @@ from rota_operator.api.resources import GPUType, Queue, ThroughputProfile, Train
 from rota_operator.kube import paths
 from rota_operator.settings import Settings
 from rota_operator.view.churn import Churn
-from rota_operator.view.devices import GpuClaim, Slice, foreign_gpus, read_gpu_claim, read_slice, with_devices
+from rota_operator.view.devices import (
+    GpuClaim,
+    Slice,
+    foreign_gpus,
+    in_foreign_use,
+    read_gpu_claim,
+    read_slice,
+    with_devices,
+)
 from rota_operator.view.jobs import Job, read_job
 from rota_operator.view.nodes import Node, read_node
 from rota_operator.view.pods import Pod, WorkerPod, read_pod
@@ -48,7 +55,7 @@ class View:
         self.churn = Churn()
         self._bare_nodes: dict[str, Node] = {}
         self._slices_of: dict[str, list[Slice]] = {}
-        self._claimed: Counter[str] | None = None
+        self._claimed: dict[str, dict[tuple[str, str], str]] | None = None
         self._foreign_use: dict[str | None, tuple[int, Amounts]] = {}
 
         gpu = settings.gpu_resource
@@ -87,10 +94,15 @@ class View:
             for pod in pods:
                 add(total, pod.requests)
             self._foreign_use[node] = (sum(pod.gpus for pod in pods), total)
-        if self._claimed is None:
-            self._claimed = foreign_gpus(self.claim_store.items.values(), self._slices.items.values())
         gpus, others = self._foreign_use[node]
-        return gpus + self._claimed[node], others
+        return gpus + len(self.foreign_claims(node)), others
+
+    def foreign_claims(self, node: str) -> Collection[str]:
+        """For each of a node's GPUs that other people hold through a claim, the name of that claim."""
+        if self._claimed is None:
+            claims, slices = self.claim_store.items.values(), self._slices.items.values()
+            self._claimed = foreign_gpus(claims, slices, self.pod_store.items)
+        return self._claimed.get(node, {}).values()
 
     def placed_pods(self) -> Iterator[Pod]:
         for node, pods in self.foreign_pods.items():
@@ -151,7 +163,8 @@ class View:
             self._join_devices(node)
 
     def _claim_changed(self, old: GpuClaim | None, new: GpuClaim | None) -> None:
-        before, after = (claim.devices if claim and not claim.own else () for claim in (old, new))
+        pods = self.pod_store.items
+        before, after = (claim.devices if claim and in_foreign_use(claim, pods) else () for claim in (old, new))
         if before != after:
             self._claimed = None
             self._changed(urgent=True)
@@ -181,6 +194,7 @@ class View:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         if old == new:
             return
+        self._claimed = None
         for pod, present in ((old, False), (new, True)):
             if isinstance(pod, WorkerPod):
                 self._file_worker(pod, present)

@@ -1,7 +1,7 @@
 """GPUs that are published through Dynamic Resource Allocation, and the claims on them."""
 
-from collections import Counter
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from rota_operator.api import names
 from rota_operator.api.base import Json
 from rota_operator.view.nodes import Node
+from rota_operator.view.pods import Pod, WorkerPod
 from rota_operator.view.requests import quantity
 
 _FOR_A_PODS_REQUEST = "resource.kubernetes.io/extended-resource-claim"
@@ -30,10 +31,12 @@ class GpuClaim(Struct, frozen=True, gc=False):
     namespace: str
     name: str
     own: bool
-    """rota made it. Its GPUs are counted through the workers that name it."""
+    """rota made it. Its GPUs are counted through the workers that name it, while there are any."""
     deleting: bool
     devices: tuple[tuple[str, str], ...]
     """The pool and name of each that is allocated to it."""
+    users: tuple[str, ...]
+    """The UIDs of the pods that it is reserved for. Any pod of its namespace may name it."""
 
 
 def read_slice(raw: Json) -> Slice | None:
@@ -49,15 +52,16 @@ def read_slice(raw: Json) -> Slice | None:
 
 
 def read_gpu_claim(raw: Json) -> GpuClaim | None:
-    metadata = raw["metadata"]
-    results = raw.get("status", {}).get("allocation", {}).get("devices", {}).get("results", ())
+    metadata, status = raw["metadata"], raw.get("status", {})
+    results = status.get("allocation", {}).get("devices", {}).get("results", ())
     if _FOR_A_PODS_REQUEST in metadata.get("annotations", {}):
         return None
     held = (each for each in results if each["driver"] == names.DRA_DRIVER and not each.get("adminAccess"))
     devices = tuple((each["pool"], each["device"]) for each in held)
     own = any(owner["apiVersion"].startswith(names.PREFIX) for owner in metadata.get("ownerReferences", ()))
     identity = (metadata["uid"], metadata["resourceVersion"], metadata["namespace"], metadata["name"])
-    return GpuClaim(*identity, own, "deletionTimestamp" in metadata, devices) if own or devices else None
+    users = tuple(user["uid"] for user in status.get("reservedFor", ()))
+    return GpuClaim(*identity, own, "deletionTimestamp" in metadata, devices, users) if own or devices else None
 
 
 def with_devices(node: Node, slices: Iterable[Slice]) -> Node:
@@ -72,11 +76,29 @@ def with_devices(node: Node, slices: Iterable[Slice]) -> Node:
     return replace(node, gpus=len(devices), devices=devices, labels=labels)
 
 
-def foreign_gpus(claims: Iterable[GpuClaim], slices: Iterable[Slice]) -> Counter[str]:
-    """By node. A claim on a MIG or tainted device takes none of the GPUs that rota counts."""
+def in_foreign_use(claim: GpuClaim, pods: Mapping[str, Pod]) -> bool:
+    return not claim.own or any(uid in pods and not isinstance(pods[uid], WorkerPod) for uid in claim.users)
+
+
+def foreign_gpus(
+    claims: Iterable[GpuClaim], slices: Iterable[Slice], pods: Mapping[str, Pod]
+) -> dict[str, dict[tuple[str, str], str]]:
+    """By node, the devices that others hold and no worker accounts for, each with the name of its claim.
+
+    A claim on a MIG or tainted device takes none of the GPUs that rota counts.
+    """
+    foreign = [claim for claim in claims if in_foreign_use(claim, pods)]
+    if not foreign:
+        return {}
     node_of = {(each.pool, name): each.node for each in slices for name in each.devices}
-    held = {device for claim in claims if not claim.own for device in claim.devices}
-    return Counter(node_of[device] for device in held if device in node_of)
+    workers = (pod for pod in pods.values() if isinstance(pod, WorkerPod) and not pod.ended)
+    counted = {(pod.namespace, pod.claim, pod.node) for pod in workers}
+    held: dict[str, dict[tuple[str, str], str]] = defaultdict(dict)
+    for claim in foreign:
+        for device in claim.devices:
+            if device in node_of and (claim.namespace, claim.name, node_of[device]) not in counted:
+                held[node_of[device]][device] = claim.name
+    return held
 
 
 def _attribute(device: Json, name: str) -> str:

@@ -56,7 +56,6 @@ def _named(view: View) -> set[tuple[str, str]]:
     named = {(pod.namespace, pod.claim) for pod in pods if pod.claim and not pod.ended}
     for job in view.jobs.values():
         for rank, worker in zip(job.ranks, job.assignment.workers if job.assignment else (), strict=True):
-            named.add(
-                (job.namespace, shared_claim_name(worker) if worker.device else job.pod_name(job.status.attempt, rank))
-            )
+            own = job.pod_name(job.status.attempt, rank)
+            named.add((job.namespace, shared_claim_name(worker.node, worker.device) if worker.device else own))
     return named
