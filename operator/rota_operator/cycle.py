@@ -12,6 +12,7 @@ from rota_operator import metrics
 from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.clock import LONG_AGO, NEVER, Clock, after
 from rota_operator.jobs import lifecycle
+from rota_operator.jobs.conditions import PLANNING_FAILED, UNPLANNED
 from rota_operator.kube.client import Api
 from rota_operator.planning.adoption import adopt, as_observed
 from rota_operator.planning.check import Changes, safe_changes
@@ -64,8 +65,10 @@ class Cycle:
         jobs = [view.jobs[job.name] for job in snapshot.jobs]
         try:
             plan, changes = await self._decide(snapshot, jobs)
-        except BaseException:
+        except BaseException as error:
             self._plan_at = self._plan_after = after(self._clock(), RETRY_SECONDS)
+            if isinstance(error, Exception):
+                self._tell_of_failure(jobs)
             raise
         if changes is None or not view.fresh or not self._adopt(jobs, snapshot, plan, changes, now):
             view.wake(replan=True)
@@ -105,6 +108,13 @@ class Cycle:
             return plan, None
         await self._planner.publish_room(snapshot, plan)
         return plan, changes
+
+    def _tell_of_failure(self, jobs: list[Job]) -> None:
+        """A job that has a reason already keeps it, so an outage does not rewrite every waiting job's status."""
+        for job in jobs:
+            if job.status.reason == UNPLANNED.reason and job.waiting is None:
+                job.wait(PLANNING_FAILED)
+                self._view.wake()
 
     def _account(self, plan: Plan, ledger: Ledger, now: datetime) -> None:
         self.queue_usage.take_plan(self._queues, plan, now)

@@ -295,6 +295,26 @@ def test_nothing_changes_while_planning_fails(world):
     assert world.gpus("short") == 4
 
 
+def test_a_new_job_says_once_that_planning_fails_and_the_others_keep_their_words(world):
+    world.nodes("A100", 1, 8)
+    world.start(job("running", 4), job("large", 16))
+    planner, before = world.planner, len(world.api.writes)
+    world.planner = lambda snapshot: 1 / 0
+    world.submit(job("new", 4))
+    for round_ in range(4):
+        if round_ == 2:
+            world.restart()
+        with pytest.raises(ZeroDivisionError):
+            world.wait(2)
+        assert world.view.woken.is_set() or round_
+        world.settle()
+        assert world.state("new") == ("Waiting", "PlanningFailed")
+    assert world.api.writes[before:] == [("PUT", "trainingjobs", "new")]
+    world.planner = planner
+    world.wait(2)
+    assert world.state("new") == ("Running", "Running")
+
+
 def test_a_fault_with_one_jobs_explanation_spares_the_others(world, caplog):
     planner = world.planner
     world.planner = lambda snapshot: replace(planner(snapshot), deficits={f"{NAMESPACE}/a": {"A100": 1e99}})

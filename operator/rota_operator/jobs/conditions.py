@@ -8,7 +8,8 @@ from rota_operator.api.job_status import Phase
 from rota_operator.view.jobs import Job, Why
 from rota_scheduler import terms
 
-_UNPLANNED = Why("Pending", "waiting for the next plan")
+UNPLANNED = Why("Pending", "waiting for the next plan")
+PLANNING_FAILED = Why("PlanningFailed", "rota can't make a plan, and keeps trying; the operator's log says why")
 
 
 def describe(job: Job, now: datetime) -> None:
@@ -73,7 +74,7 @@ def _standing(job: Job) -> tuple[Phase, Why]:
     if job.spec and job.spec.suspend and job.blocker:
         return Phase.SUSPENDED, job.blocker
     # After a restart the last words stand until the first plan, so that no status is written for nothing.
-    earlier = Why(status.reason, status.message) if status.phase is Phase.WAITING and status.reason else _UNPLANNED
+    earlier = Why(status.reason, status.message) if status.phase is Phase.WAITING and status.reason else UNPLANNED
     return Phase.WAITING, job.blocker or job.waiting or earlier
 
 

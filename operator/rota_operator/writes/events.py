@@ -26,7 +26,7 @@ def happenings(old: TrainingJobStatus, new: TrainingJobStatus) -> Iterator[tuple
         yield True, "ProbeFailed", f"it gets whole GPUs, since the memory probe failed: {new.probe_error}"
     if new.finished and not old.finished:
         yield new.phase is Phase.FAILED, new.phase, new.message
-    elif new.phase is Phase.WAITING and new.reason not in (old.reason, "Pending", "BackOff"):
+    elif new.phase is Phase.WAITING and new.reason not in (old.reason, "Pending", "PlanningFailed", "BackOff"):
         yield new.reason in _NEEDS_A_PERSON, new.reason, new.message
 
 

@@ -21,6 +21,7 @@ from rota_operator.api.base import Json
 from rota_operator.api.job_status import TrainingJobStatus
 from rota_operator.api.resources import TrainingJob
 from rota_operator.clock import LONG_AGO, Clock, after, since
+from rota_operator.jobs.conditions import PLANNING_FAILED, UNPLANNED
 from rota_operator.kube import paths
 from rota_operator.kube.client import Api, ApiError
 from rota_operator.planning.resource_quotas import OVER_QUOTA
@@ -47,6 +48,7 @@ LONGEST_CATCH_UP_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 _QUEUED_EVENTS = 4096
 _REVIEW_SECONDS = 300
+_UNREVIEWED = (OVER_QUOTA, PLANNING_FAILED.reason)
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +115,7 @@ class Writer:
         news, figures = [], []
         for job in jobs:
             status, stored = job.status, job.stored
-            if status is stored or status.reason == "Pending":
+            if status is stored or status.reason == UNPLANNED.reason:
                 continue
             rested_seconds = since(job.saved_at, now)
             if _headline(status) != _headline(stored) and (status.phase != stored.phase or rested_seconds >= 1):
@@ -236,7 +238,7 @@ def _wants_review(job: Job, now: datetime) -> bool:
     """A job that was refused is kept from the planner until a dry run passes."""
     if job.status.refusal:
         return (job.status.retry_at or now) <= now
-    return job.blocker is None and job.waiting is not None and job.waiting.reason != OVER_QUOTA
+    return job.blocker is None and job.waiting is not None and job.waiting.reason not in _UNREVIEWED
 
 
 def _headline(status: TrainingJobStatus) -> tuple[object, ...]:
