@@ -178,6 +178,30 @@ def test_what_cannot_be_followed_gets_a_reason(run, loss, reason):
         run("model = mlp().cuda()", f"train(model, lambda: {loss})")
 
 
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [
+        ("raise ValueError('too high')", "raised ValueError: too high"),
+        ("raise SystemExit(0)", "ended before 2 steps"),
+        ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
+        ("os.kill(os.getppid(), signal.SIGALRM); signal.pause()", "did not reach its second optimiser step"),
+    ],
+)
+def test_a_result_that_could_not_be_checked_is_refused(run, ending, reason):
+    """SIGALRM is the probe's own timer running out."""
+    with pytest.raises(CannotProbe, match=rf"unchecked.*{reason}"):
+        run(f"""
+            import signal
+            model = mlp().cuda()
+            def loss():
+                value = model(batch()).sum()
+                if value.item() > 5:
+                    {ending}
+                return value
+            train(model, loss)
+        """)
+
+
 def test_training_without_an_optimiser_is_refused_early(run):
     with pytest.raises(CannotProbe, match=r"without a torch\.optim optimiser"):
         run("model = mlp().cuda()\nwhile True: model(batch()).sum().backward()")

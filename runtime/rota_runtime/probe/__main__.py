@@ -16,7 +16,7 @@ REASON_CHARACTERS = 1000  # a pod's termination message holds 4096 bytes
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m rota_runtime.probe", description=__doc__)
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the last line to this file")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for the script (default: 600)")
+    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for each run (default: 600)")
     parser.add_argument("script", type=Path, help="the training script, unmodified")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="the script's own arguments")
     options = parser.parse_args(argv)

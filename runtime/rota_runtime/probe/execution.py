@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rota_runtime.probe import autocast, checkpoints, cuda_api, kernels, modes, storage
 from rota_runtime.probe.estimate import Recording
 from rota_runtime.probe.files import Overlay
-from rota_runtime.probe.refusal import CannotProbe, ScriptFailed, on_refusal, refuse
+from rota_runtime.probe.refusal import CannotProbe, on_refusal, refuse
 from rota_runtime.probe.storage import ledger
 
 STEPS = 2  # optimiser state appears only at the end of the first
@@ -65,7 +65,7 @@ class _Steps:
         torch.optim.Optimizer.__init__ = initialise_and_watch  # type: ignore[assignment]
         vars(torch.autograd).update(_engine_run_backward=count_and_run_backward)
         register_optimizer_step_post_hook(self._after_step)
-        on_refusal(lambda reason: self.fail(reason, traceback.extract_stack(), CannotProbe))
+        on_refusal(lambda reason: self.fail(reason, traceback.extract_stack()))
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         marks, mark = (
@@ -87,14 +87,14 @@ class _Steps:
             Recording(events, before.events, last.flops - before.flops, ledger.communicates, ledger.read_unknown)
         )
 
-    def fail(self, reason: str, stack: traceback.StackSummary, kind: type[CannotProbe] = ScriptFailed) -> NoReturn:
+    def fail(self, reason: str, stack: traceback.StackSummary) -> NoReturn:
         lines = [frame.lineno for frame in stack if frame.filename == str(self._script)]
-        self._finish(kind(f"{reason} ({self._script.name}, line {lines[-1]})" if lines else reason))
+        self._finish(CannotProbe(f"{reason} ({self._script.name}, line {lines[-1]})" if lines else reason))
 
     def ended(self) -> NoReturn:
         if stepped := [marks for marks in self._marks.values() if len(marks) >= STEPS]:
             self._succeed(min(stepped, key=len))
-        self._finish(ScriptFailed(f"the script ended before {STEPS} steps of a torch.optim optimiser"))
+        self._finish(CannotProbe(f"the script ended before {STEPS} steps of a torch.optim optimiser"))
 
 
 def execute(script: Path, arguments: list[str], scratch: Path, high_placeholders: bool, finish: Finish) -> NoReturn:
@@ -120,10 +120,7 @@ def execute(script: Path, arguments: list[str], scratch: Path, high_placeholders
             steps.fail(f"the script exited with {error.code!r}", traceback.extract_tb(error.__traceback__))
     except BaseException as error:
         traceback.print_exc()
-        stack = traceback.extract_tb(error.__traceback__)
-        in_pytorch = any(frame.name == "__torch_function__" for frame in stack)
-        kind = CannotProbe if in_pytorch else ScriptFailed
-        steps.fail(f"the script raised {type(error).__name__}: {error}", stack, kind)
+        steps.fail(f"the script raised {type(error).__name__}: {error}", traceback.extract_tb(error.__traceback__))
     steps.ended()
 
 

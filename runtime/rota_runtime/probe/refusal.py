@@ -11,10 +11,6 @@ class CannotProbe(Exception):
     """The reason why a script has no result."""
 
 
-class ScriptFailed(CannotProbe):
-    """The script itself gave up or never got to its second step."""
-
-
 _handlers: list[Callable[[str], NoReturn]] = []
 
 

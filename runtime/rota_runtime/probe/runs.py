@@ -5,7 +5,6 @@ import pickle
 import signal
 import sys
 import tempfile
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -17,23 +16,22 @@ from rota_runtime.probe import confinement
 from rota_runtime.probe.allocator import GRANULE
 from rota_runtime.probe.estimate import Recording, estimate
 from rota_runtime.probe.execution import execute
-from rota_runtime.probe.refusal import CannotProbe, ScriptFailed
+from rota_runtime.probe.refusal import CannotProbe
 
 TOLERANCE = 0.01  # between the results under low and high placeholders
 
 
 def probe(script: Path, arguments: list[str], timeout_seconds: float) -> dict[str, int]:
-    """If the script read placeholders, it is run again with other ones, and the result must not change."""
-    started = time.monotonic()
+    """If the script read placeholders, it is run again with other ones, and must get to the same result."""
     recording = record(script, arguments, timeout_seconds)
-    patience_seconds = min(timeout_seconds, 30 + 4 * (time.monotonic() - started))
     result = estimate(recording)
     if not recording.read_unknown:
         return result
     try:
-        second = record(script, arguments, patience_seconds, high_placeholders=True)
-    except ScriptFailed:  # scripts give up on a high loss, which says nothing about their memory
-        return result
+        second = record(script, arguments, timeout_seconds, high_placeholders=True)
+    except CannotProbe as error:
+        unchecked = f"{result['reserveMiB']} MiB is unchecked and may be too low"
+        raise CannotProbe(f"{unchecked}: with other placeholders, such as a loss of 20, {error}") from None
     other = estimate(second)
     same_work = _tensor_sizes(second) == _tensor_sizes(recording) and second.flops_per_step == recording.flops_per_step
     if not same_work or abs(result["peakMiB"] - other["peakMiB"]) > TOLERANCE * result["peakMiB"]:
@@ -58,7 +56,7 @@ def record(script: Path, arguments: list[str], timeout_seconds: float, *, high_p
         status = _wait(child, timeout_seconds)
         if not answer.exists():
             how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-            raise ScriptFailed(f"the script {how} before its second optimiser step")
+            raise CannotProbe(f"the script {how} before its second optimiser step")
         outcome: Recording | CannotProbe = pickle.loads(answer.read_bytes())
     if isinstance(outcome, CannotProbe):
         raise outcome
@@ -92,7 +90,7 @@ def _run_child(script: Path, arguments: list[str], answer: Path, high_placeholde
 
 def _wait(child: int, timeout_seconds: float) -> int:
     def give_up(*_: object) -> NoReturn:
-        raise ScriptFailed(f"the script did not reach its second optimiser step in {timeout_seconds:g} seconds")
+        raise CannotProbe(f"the script did not reach its second optimiser step in {timeout_seconds:g} seconds")
 
     previous = signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, timeout_seconds)
