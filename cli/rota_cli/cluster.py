@@ -1,8 +1,6 @@
-"""The user's cluster, reached as kubectl would reach it. Answers stay raw JSON, and every failure is one line."""
+"""Requests to the user's cluster. Answers stay raw JSON, and every failure is one line."""
 
 import difflib
-import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -12,10 +10,10 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 import urllib3
-from kubernetes import config
 from kubernetes.client import Configuration, rest
 
 from rota_cli.errors import UserError
+from rota_cli.kubeconfig import load_kubeconfig
 from rota_operator.api.names import API_VERSION
 
 Json = dict[str, Any]
@@ -27,7 +25,6 @@ _TIMEOUT = urllib3.Timeout(connect=10, read=70)
 _STREAM_TIMEOUT = urllib3.Timeout(connect=10, read=None)
 _NAMES_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _JOB_KINDS = ("tj", "trainingjob", "trainingjobs")
-_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _NEXT_STEPS = {
     401: "Log in again, or choose another --context",
     403: "Choose your own namespace with -n, or ask your admin for the role view or edit there",
@@ -50,7 +47,7 @@ class Cluster:
     def __init__(self, kubeconfig: Path | None, context: str | None, namespace: str | None) -> None:
         self._configuration = Configuration(retries=False)
         self._configuration.keep_alive = True
-        own_namespace = _load(self._configuration, kubeconfig, context)
+        own_namespace = load_kubeconfig(self._configuration, kubeconfig, context)
         self.namespace = namespace or own_namespace or "default"
         self.namespace_given = bool(namespace)
         self._pool = rest.RESTClientObject(self._configuration).pool_manager
@@ -162,40 +159,3 @@ def _refusal(path: str, code: int, content: bytes) -> UserError:
             "this cluster does not have rota's CRDs", "Install the Helm chart, or choose another --context"
         )
     return Refused(code, status.message)
-
-
-class _Raising(logging.Handler):
-    """The client only logs that a credential plugin failed, and would go on with no credentials."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        raise UserError(f"the kubeconfig's login command failed: {record.getMessage()}", "Log in again")
-
-
-def _load(configuration: Configuration, kubeconfig: Path | None, context: str | None) -> str | None:
-    """Returns the namespace of the context or, in a pod with no kubeconfig, of the service account."""
-    named = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    files = named or "~/.kube/config"
-    present = any(Path(file).expanduser().exists() for file in files.split(os.pathsep) if file)
-    if not (present or named or context) and "KUBERNETES_SERVICE_HOST" in os.environ and _ACCOUNT_NAMESPACE.exists():
-        config.load_incluster_config(configuration)
-        return _ACCOUNT_NAMESPACE.read_text().strip()
-    if not present:
-        raise UserError(
-            f"there is no kubeconfig at {files}", "Set KUBECONFIG or --kubeconfig, or start one: rota sandbox up"
-        )
-    logging.root.addHandler(handler := _Raising(logging.ERROR))
-    try:
-        merger = config.kube_config.KubeConfigMerger(files)
-        loader = config.kube_config.KubeConfigLoader(
-            merger.config, context, config_base_path=None, config_persister=merger.save_changes
-        )
-        loader.load_and_set(configuration)
-    except UserError:
-        raise
-    except Exception as error:  # What the loader raises depends on how the file is wrong.
-        cause = f"can't use {f'context {context!r} of ' if context else ''}the kubeconfig {files}: {error}"
-        raise UserError(cause, "See `kubectl config get-contexts`") from None
-    finally:
-        logging.root.removeHandler(handler)
-    namespace: str | None = loader.current_context["context"].get("namespace")
-    return namespace
