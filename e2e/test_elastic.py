@@ -29,3 +29,13 @@ def test_an_opportunistic_job_gives_gpus_to_the_default_scheduler_and_takes_them
     status = cluster.status("filler")
     assert (status["attempt"], status.get("retries", 0)) == (1, 0)
     assert len(founders & {each["metadata"]["uid"] for each in cluster.pods("filler")}) == 2
+
+
+def test_a_short_live_job_succeeds_only_if_it_uses_the_runtime(cluster):
+    cluster.add_nodes("A100=6x1")
+    only_logs = {"usesRuntime": False, "log": "rota: starting at step 0"}
+    for name, script in {"joined": {}, "older": only_logs, "alone": {"usesRuntime": False}}.items():
+        cluster.create(job(name, 2, script | {"runSeconds": 0}, resumable=True, liveResize=True))
+    cluster.wait_condition("joined", "Succeeded")
+    cluster.wait_condition("older", "Succeeded")
+    cluster.wait_condition("alone", "Failed", reason="TrainedAlone")

@@ -9,6 +9,7 @@ import pytest
 from e2e.builders import throughput
 from rota_cli.demo.training import FOLDER, read_steps, train_alone
 from rota_cli.documents import read_documents
+from rota_operator.api.names import JOINED
 
 SAMPLES, BATCH = 4096, 48
 RECORDER = f"""
@@ -112,6 +113,20 @@ def test_live_resizes_over_two_gpu_types_and_random_node_losses_lose_no_step(clu
     unbroken = train_alone(done[-1].step, tmp_path)
     assert [step.loss for step in done] == pytest.approx([unbroken[s.step - 1].loss for s in done], abs=1e-5, rel=0)
     assert cluster.status("sorter").get("retries", 0) == 0
+
+
+def test_a_live_job_whose_progress_is_never_read_succeeds_by_what_the_runtime_leaves(cluster):
+    job, claim = read_documents(FOLDER / "job.yaml")
+    job["spec"] |= {"liveResize": True, "gpus": {"min": 2, "max": 2}, "steps": 1, "backoffLimit": 0}
+    command = ["env", "ROTA_PROGRESS_PORT=", "torchrun", str(FOLDER / "train.py")]
+    job["spec"]["template"]["spec"]["containers"][0]["command"] = command
+    cluster.add_nodes("A100=2x1")
+    cluster.create(claim)
+    cluster.create(job)
+    cluster.wait_for(lambda: cluster.status("sorter")["completionTime"], timeout=180)
+    assert cluster.status("sorter")["phase"] == "Succeeded"
+    ends = [pod["status"]["containerStatuses"][0]["state"]["terminated"] for pod in cluster.pods("sorter")]
+    assert [end["message"] for end in ends] == [f"{JOINED}\n"] * 2
 
 
 def test_a_job_is_probed_in_a_pod_and_starts_with_its_memory_known(cluster):

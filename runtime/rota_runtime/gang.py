@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 
-from rota_runtime import environment
+from rota_runtime import environment, termination
 from rota_runtime.errors import RotaError
 
 T = TypeVar("T")
@@ -119,6 +119,7 @@ class _Crash:
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         atexit.unregister(_leave_group)  # NCCL would wait for peers that may be gone.
+        termination.note_crash()
         self._show(kind, error, trace)
         try:
             raise error.with_traceback(trace)

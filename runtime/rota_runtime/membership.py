@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from rota_runtime import environment
+from rota_runtime import environment, termination
 from rota_runtime.errors import LEFT, RotaError
 from rota_runtime.gang import Gang
 from rota_runtime.log import log
@@ -101,6 +101,8 @@ class Member:
         store = dist.PrefixStore("group", self._store(membership, within))
         store.set_timeout(within or self._timeout)
         self._gang.form(store, self.rank_in(membership), len(membership.pods), within or self._timeout)
+        if self.current is None and self._process == 0:
+            termination.note_joined()
         self.current = membership
 
     def ready_proposal(self, state: State) -> Membership | None:

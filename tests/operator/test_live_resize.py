@@ -5,7 +5,7 @@ import json
 import pytest
 
 from e2e.builders import job, pod
-from rota_operator.api.names import MEMBERSHIP_ANNOTATION
+from rota_operator.api.names import JOINED, MEMBERSHIP_ANNOTATION
 from tests.operator.world import NAMESPACE, env
 
 SPEEDS = {("A100", 8): 8, ("A100", 24): 23}
@@ -161,6 +161,38 @@ def test_a_script_without_the_runtime_is_not_left_to_train_each_pod_alone(world)
     world.wait(1000, steps=2)
     assert world.status("live")["phase"] == "Failed"
     assert "rota's runtime" in world.status("live")["message"]
+
+
+@pytest.mark.parametrize("log", [None, "loss 0.1\n"])
+def test_pods_that_trained_alone_and_exit_zero_fail_the_job_with_no_retry(world, log):
+    world.nodes("A100", 2, 8)
+    world.start(job("live", 16, resumable=True, liveResize=True))
+    for each in world.pods("live"):
+        world.api.logs |= {each["metadata"]["name"]: log} if log else {}
+        world.exit(each)
+    world.wait(60, steps=2)
+    assert (world.state("live"), world.endings("live")) == (("Failed", "TrainedAlone"), ["TrainedAlone"])
+
+
+@pytest.mark.parametrize(
+    ("pods", "message", "log"),
+    [
+        (2, f"{JOINED}\nthe script's own", ""),
+        (2, "", "rota: starting at step 0; checkpoints go to /data\nloss 0.1\n"),
+        (2, "", "[default0]:rota: resumed at step 90 from /data\n"),
+        (1, "", ""),
+    ],
+)
+def test_a_live_attempt_that_trained_as_one_succeeds_though_it_never_answered(world, pods, message, log):
+    world.nodes("A100", pods, 8)
+    world.start(job("live", 8 * pods, resumable=True, liveResize=True, startTimeoutSeconds=60, backoffLimit=0))
+    world.api.logs[world.pods("live")[0]["metadata"]["name"]] = log
+    for each in reversed(world.pods("live")):
+        world.exit(each, log=message)
+        world.restart()
+        world.wait(100)
+        world.api.logs.clear()
+    assert world.endings("live") == ["Completed"]
 
 
 def test_a_slow_worker_is_replaced_live(live):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import urllib.request
 from contextlib import suppress
 from functools import partial
@@ -12,8 +13,9 @@ import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.gangs import exit_codes, finish, free_port, output, wait_for
+from rota_operator.api.names import JOINED
 from rota_runtime.checkpoints import Checkpoints
-from rota_runtime.errors import LEFT, STOPPED
+from rota_runtime.errors import LEFT, STOPPED, RotaError
 from rota_runtime.membership import Member
 from rota_runtime.state import State
 from tests.runtime.training import Training, assert_matches_reference, logged
@@ -208,3 +210,20 @@ def test_a_newcomer_makes_room_for_the_state_before_training_waits_for_it(worker
     operator.start("b", work=allocate_only_on_the_side)
     operator.resize("ab")
     operator.finish("ab")
+
+
+def crash():
+    try:
+        TRAINING.but(steps=0)()
+    except RotaError:
+        sys.excepthook(*sys.exc_info())  # As the interpreter would, and multiprocessing does not.
+
+
+@pytest.mark.parametrize(("work", "message"), [(Training(steps=1), f"own\n{JOINED}\n"), (crash, "own\n")])
+def test_the_termination_message_says_that_the_pod_joined_unless_it_crashed(workers, operator, work, message):
+    file = workers.folder / "termination-log"
+    file.write_text("own\n")
+    operator.start("a", 1, work, ROTA_TERMINATION_FILE=file)
+    operator.publish("a")
+    operator.finish("a")
+    assert file.read_text() == message

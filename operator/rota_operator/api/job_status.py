@@ -37,6 +37,7 @@ class Ending(StrEnum):
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     WORKER_FAILED = "WorkerFailed"
     OUT_OF_GPU_MEMORY = "OutOfGPUMemory"
+    TRAINED_ALONE = "TrainedAlone"
     EVICTED = "Evicted"
     NODE_LOST = "NodeLost"
     YIELDED = "Yielded"

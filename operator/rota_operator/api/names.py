@@ -31,3 +31,7 @@ DRA_DRIVER = "gpu.nvidia.com"
 CLAIM_IN_POD = "rota-gpus"
 MASTER_PORT = 29500
 PROGRESS_PORT = 9464
+TERMINATION_FILE = "/dev/termination-log"
+"""Kubernetes' default."""
+JOINED = "rota: joined"
+"""In the termination message of a live attempt's worker that did not train alone."""

@@ -46,7 +46,7 @@ def environment(
         **(_plan(assignment.plan) if assignment.plan else {}),
     }
     if workload.is_live(assignment):
-        values |= _live(pod["terminationGracePeriodSeconds"])
+        values |= _live(pod["terminationGracePeriodSeconds"], pod["containers"][workload.trainer])
     own = pod["containers"][workload.trainer].get("env") or []
     overridable = {"PET_SHUTDOWN_TIMEOUT"} | (set() if spec.gpus else {"PET_NPROC_PER_NODE", "ROTA_WORLD_SIZE"})
     left_to_template = overridable & {variable["name"] for variable in own}
@@ -60,7 +60,7 @@ def environment(
     return variables + [variable for variable in own if variable["name"] not in taken]
 
 
-def _live(grace_seconds: int) -> dict[str, object]:
+def _live(grace_seconds: int, trainer: Json) -> dict[str, object]:
     """torchrun starts only the pod's own processes. The runtime joins the pods."""
     return {
         "PET_STANDALONE": 1,
@@ -71,6 +71,7 @@ def _live(grace_seconds: int) -> dict[str, object]:
         "PET_MASTER_PORT": None,
         "ROTA_MEMBERSHIP_FILE": MEMBERSHIP_FILE,
         "ROTA_LEAVE_SECONDS": max(grace_seconds // 3, 1),
+        "ROTA_TERMINATION_FILE": trainer.get("terminationMessagePath") or names.TERMINATION_FILE,
     }
 
 

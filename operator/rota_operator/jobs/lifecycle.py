@@ -101,6 +101,8 @@ def _follow_attempt(job: Job, spec: TrainingJobSpec, view: View, settings: Setti
         attempts.pause(job, settings.backoff_seconds, now)
     if verdict.ending is Ending.COMPLETED:
         attempts.finish(job, Phase.SUCCEEDED, verdict.ending, verdict.message, now)
+    elif verdict.ending is Ending.TRAINED_ALONE:  # A retry would resume from what they saved, and might succeed.
+        attempts.finish(job, Phase.FAILED, verdict.ending, verdict.message, now)
     elif verdict.pod and verdict.pod.node and verdict.ending in _NODE_MAY_BE_AT_FAULT and not verdict.counted:
         attempts.avoid(job, verdict.pod.node, now)
 

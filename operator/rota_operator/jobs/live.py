@@ -92,9 +92,10 @@ def follow(job: Job, nodes: Mapping[str, Node], settings: Settings, now: datetim
     if len(pods) == len(live.ranks):
         live = _set(job, live, made=live.next_rank)
     timeout_seconds = (job.spec and job.spec.start_timeout_seconds) or settings.start_timeout_seconds
+    ending = bool(job.status.finished_workers) or any(pod.phase == "Succeeded" for pod in pods.values())
     if not live.confirmed:
         _publish(job, live, pods)
-        if job.status.running_since and job.due(after(job.status.running_since, timeout_seconds), now):
+        if job.status.running_since and not ending and job.due(after(job.status.running_since, timeout_seconds), now):
             message = f"liveResize needs a script that uses rota's runtime, and none answered in {timeout_seconds:g} s"
             return Verdict(Ending.START_TIMEOUT, message, counted=True, setback=True)
         return None
@@ -105,7 +106,7 @@ def follow(job: Job, nodes: Mapping[str, Node], settings: Settings, now: datetim
     elif _growth_failed(job, live, nodes, timeout_seconds, settings, now) and not give_up_growth(job, now):
         return Verdict(Ending.RESIZED, "its new workers did not join, so it restarts")
     live = job.status.live or live
-    if not job.status.finished_workers and all(pod.phase != "Succeeded" for pod in pods.values()):
+    if not ending:
         _publish(job, live, pods)
     if live.parting and job.due(after(live.changed_at, SHRINK_SECONDS), now):
         return Verdict(Ending.RESIZED, "its workers did not let the others go, so it restarts")

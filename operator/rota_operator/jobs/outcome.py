@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from rota_operator.api.job_spec import TrainingJobSpec
 from rota_operator.api.job_status import Ending
 from rota_operator.clock import after
+from rota_operator.jobs import lone_workers
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.settings import Settings
 from rota_operator.view.jobs import Job
@@ -36,10 +37,13 @@ def judge(
     if verdict := _disturbance(job, spec, assignment, pods, nodes):
         return verdict
     finished = {*job.status.finished_workers, *(rank for rank, pod in pods.items() if pod.phase == "Succeeded")}
+    failed = [pod for pod in pods.values() if pod.failure]
+    if finished and not failed and not (together := lone_workers.trained_together(job, pods)):
+        return None if together is None else Verdict(Ending.TRAINED_ALONE, lone_workers.MESSAGE)
     job.update(finished_workers=tuple(sorted(finished)))
     if len(finished) == len(assignment.workers):
         return Verdict(Ending.COMPLETED, "every worker exited 0")
-    if failed := [pod for pod in pods.values() if pod.failure]:
+    if failed:
         return _failure(job, failed)
     if pods and not job.status.running_since:
         timeout_seconds = spec.start_timeout_seconds or settings.start_timeout_seconds

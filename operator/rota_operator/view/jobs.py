@@ -85,7 +85,7 @@ class Job:
     """The API server has seen a worker of this generation."""
     contested_at: datetime | None = None
     logs: dict[str, str | None] = field(default_factory=dict)
-    """The last lines of failed pods, by UID; None until they have been asked for."""
+    """The last lines of failed pods, or the first of others, by UID; None until they have been asked for."""
     saved_at: datetime = LONG_AGO
     write_after: datetime = LONG_AGO
     own_json: tuple[Json | None, ...] = ()

@@ -62,6 +62,8 @@ class WorkerPod(Pod, frozen=True, gc=False):
     device: str | None = None
     membership: int = 0
     """The number of the one that it has been given."""
+    joined: bool = False
+    """Its termination message says that it trained with the others."""
 
     @property
     def ended(self) -> bool:
@@ -106,6 +108,7 @@ def read_pod(raw: Json, gpu_resource: str) -> Pod | None:
         claim=claim,
         device=annotations.get(names.DEVICE_ANNOTATION) if claim else None,
         membership=_membership(annotations.get(names.MEMBERSHIP_ANNOTATION, "")),
+        joined=_joined(status),
     )
 
 
@@ -128,6 +131,11 @@ def _number(label: str) -> int:
 def _membership(text: str) -> int:
     found = re.match(r'\{"number": (\d{1,9}),', text)
     return int(found[1]) if found else 0
+
+
+def _joined(status: Json) -> bool:
+    states = (container.get("state", {}) for container in status.get("containerStatuses", ()))
+    return any(names.JOINED in state.get("terminated", {}).get("message", "") for state in states)
 
 
 def _words(state: Json) -> str:

@@ -74,7 +74,7 @@ class PodWriter:
         await _in_batches(self._delete, pods)
 
     async def read_logs(self, job: Job, pods: list[WorkerPod]) -> None:
-        logs = await asyncio.gather(*map(self._last_lines, pods))
+        logs = await asyncio.gather(*(self._log(job, pod) for pod in pods))
         for pod, log in zip(pods, logs, strict=True):
             if pod.uid in job.logs:
                 job.logs[pod.uid], job.changed = log, True
@@ -108,13 +108,20 @@ class PodWriter:
                 raise
             self._view.pod_store.drop(pod.uid)
 
-    async def _last_lines(self, pod: WorkerPod) -> str:
-        """Empty if the node does not answer. The pod's status has a shorter tail, often only the launcher's report."""
+    async def _log(self, job: Job, pod: WorkerPod) -> str:
+        """The end of a failed container's log, else the start of the trainer's. Empty if the node does not answer.
+
+        A failed pod's status has a shorter tail, often only the launcher's report.
+        """
         if pod.failure and pod.failure.container:
-            path = paths.core("pods", pod.namespace, pod.name, "log")
-            query = {"container": pod.failure.container, "tailLines": str(LOG_LINES), "limitBytes": str(LOG_BYTES)}
-            with suppress(ApiError, TimeoutError):
-                return await asyncio.wait_for(self._api.text(path, **query), LOG_SECONDS)
+            query = {"container": pod.failure.container, "tailLines": str(LOG_LINES)}
+        elif job.workload and not pod.failure:
+            query = {"container": job.workload.spec.template["spec"]["containers"][job.workload.trainer]["name"]}
+        else:
+            return ""
+        path = paths.core("pods", pod.namespace, pod.name, "log")
+        with suppress(ApiError, TimeoutError):
+            return await asyncio.wait_for(self._api.text(path, **query, limitBytes=str(LOG_BYTES)), LOG_SECONDS)
         return ""
 
 

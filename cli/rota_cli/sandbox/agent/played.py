@@ -17,7 +17,7 @@ from rota_cli.sandbox.agent.interface import Container, Waiting, container_specs
 from rota_cli.sandbox.agent.script import read_script
 from rota_cli.sandbox.agent.status import is_sidecar
 from rota_cli.sandbox.api import Object
-from rota_operator.api.names import PREFIX
+from rota_operator.api.names import JOINED, PREFIX
 
 MEMBERSHIP_ANNOTATION = f"{PREFIX}membership"
 
@@ -72,7 +72,7 @@ class Worker(Container):
         self._name, self._address = pod["metadata"]["name"], pod["status"]["podIP"]
         self._env, self._annotations = _environment(spec), pod["metadata"].get("annotations", {})
         self._script = read_script(pod, self._env)
-        self._live = "ROTA_MEMBERSHIP_FILE" in self._env
+        self._live = "ROTA_MEMBERSHIP_FILE" in self._env and self._script.uses_runtime
         self._timer: asyncio.TimerHandle | None = None
         self._server: asyncio.Server | None = None
         self._stopping = False
@@ -139,7 +139,7 @@ class Worker(Container):
         with suppress(KeyError, msgspec.DecodeError):
             membership = msgspec.json.decode(self._annotations[MEMBERSHIP_ANNOTATION], type=Membership)
         listed = {worker.pod: worker.processes for worker in membership.workers}
-        if membership.number > attempt.membership and listed and listed.keys() <= attempt.running.keys():
+        if self._live and membership.number > attempt.membership and listed and listed.keys() <= attempt.running.keys():
             leavers = [w for name, w in attempt.running.items() if name not in listed and w in self._gang.members]
             attempt.membership = membership.number
             self._gang.form([attempt.running[name] for name in listed], sum(listed.values()))
@@ -173,7 +173,7 @@ class Worker(Container):
             self._timer.cancel()
         if self._server:
             self._server.close()
-        self.finish(code, reason)
+        self.finish(code, reason, JOINED if self._live and not code else "")
 
     async def _serve_progress(self, _: web.BaseRequest) -> web.Response:
         gang = self._gang

@@ -24,6 +24,7 @@ class Script(Record, frozen=True):
     steps_per_second: Speed | None = None
     throughput: tuple[Throughput, ...] = ()
     metrics: dict[str, float] = msgspec.field(default_factory=dict)
+    uses_runtime: bool = True
     run_seconds: Seconds | None = None
     exit_code: int = 0
     reason: str = ""
