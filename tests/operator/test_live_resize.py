@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from e2e.builders import job, pod
+from e2e.builders import job, pod, template
 from rota_operator.api.names import JOINED, MEMBERSHIP_ANNOTATION
 from tests.operator.world import NAMESPACE, env
 
@@ -220,6 +220,23 @@ def test_a_slow_worker_restarts_a_job_only_if_there_is_a_better_place(world, pod
     world.wait(30, steps=3)
     assert world.endings("fixed") == ["Moved"]
     assert slow["spec"]["nodeName"] not in world.hosts("fixed")
+
+
+@pytest.mark.parametrize("fields", [{"resumable": True}, {"resumable": True, "liveResize": True}, {}])
+def test_a_slow_worker_without_gpus_is_replaced_once_another_node_has_room(world, fields):
+    world.nodes("CPU", 1, 0, cpu="8")
+    four_cpus = template(container={"resources": {"requests": {"cpu": "4"}}})
+    world.start(job("cpu", None, workers=2, template=four_cpus, **fields))
+    slow = world.pods("cpu")[1]
+    world.report = lambda raw: obey(raw, f'rota_slow_worker{{pod="{slow["metadata"]["name"]}"}} 1\n')
+    world.nodes("CPU", 1, 0, cpu="4")
+    world.wait(30, steps=3)
+    assert world.endings("cpu") == [], "its neighbour has to leave the node too"
+    world.nodes("A100", 1, 8)
+    world.wait(30, steps=3)
+    assert (world.endings("cpu"), world.status("cpu")["retries"]) == (["Moved"] if fields else [], 0)
+    assert world.state("cpu") == ("Running", "Running")
+    assert (slow["spec"]["nodeName"] in world.hosts("cpu")) == (not fields)
 
 
 def test_a_slow_pod_of_one_gpu_is_let_go_without_a_stand_in(world):

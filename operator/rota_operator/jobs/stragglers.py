@@ -1,6 +1,6 @@
 """Replaces a worker that the runtime reports as not worth keeping."""
 
-from collections import Counter
+from collections import defaultdict
 from datetime import datetime
 
 from rota_operator.api.job_status import Ending
@@ -12,9 +12,12 @@ from rota_operator.settings import Settings
 from rota_operator.view.cluster import View
 from rota_operator.view.jobs import Job
 from rota_operator.view.pods import WorkerPod
+from rota_operator.view.requests import Amounts, add
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.snapshot import Constraints, Node, Snapshot
 from rota_scheduler.terms import MIXED
+
+_GPUS = "gpus"
 
 
 def replace_slow_worker(job: Job, view: View, settings: Settings, now: datetime) -> None:
@@ -23,7 +26,7 @@ def replace_slow_worker(job: Job, view: View, settings: Settings, now: datetime)
     if held_back or not (job.meter.slow_pods and job.spec and job.spec.resumable):
         return
     slow = _slow_for_its_type(job)
-    if not (slow and slow.node and slow.gpus):
+    if not (slow and slow.node):
         return
     # One slow process gets its pod reported, and the pod's other GPUs are worth more than none.
     dropped = slow.gpus == 1 and live.drop(job, {slow.rank}, now)
@@ -46,20 +49,28 @@ def _slow_for_its_type(job: Job) -> WorkerPod | None:
 
 
 def _has_stand_in(job: Job, slow: WorkerPod, view: View) -> bool:
-    """Whether another node of the type, on which the job may run, has the GPUs free."""
+    """Whether another node, on which the job may run, has room for all that the job has on the slow one."""
     nodes = [node for node in view.nodes.values() if node.ready]
     gpu_type = GpuTypes(nodes, view.gpu_types).of_node
-    used = Counter[str | None]()
+    used = defaultdict[str | None, Amounts](dict)
     for pod in view.placed_pods():
-        used[pod.node] += pod.gpus
+        add(used[pod.node], pod.requests | {_GPUS: pod.gpus})
+    needed: Amounts = {}
+    for pod in job.workers().values():
+        add(needed, pod.requests | {_GPUS: pod.gpus}, pod.node == slow.node)
     own = {pod.node for pod in job.workers().values()}
     free = tuple(
         Node(name=node.name, gpu_type="", gpus=node.gpus, labels=node.labels, taints=node.taints)
         for node in nodes
-        if not node.cordoned and node.name not in own
-        if gpu_type.get(node.name) == gpu_type.get(slow.node or "") and node.gpus - used[node.name] >= slow.gpus
+        if not (node.cordoned or node.leaving or node.name in own)
+        if not slow.gpus or gpu_type.get(node.name) == gpu_type.get(slow.node or "")
+        if _fits(needed, add(node.allocatable | {_GPUS: node.gpus}, used[node.name], -1))
     )
     if not (free and job.workload):
         return False
     constraints = Surroundings(view).constraints(job, job.workload) or Constraints()
     return bool(Fleet(Snapshot(nodes=free, jobs=())).eligible(constraints).any())
+
+
+def _fits(needed: Amounts, spare: Amounts) -> bool:
+    return all(amount <= spare.get(name, 0.0) + 1e-9 for name, amount in needed.items() if amount)
