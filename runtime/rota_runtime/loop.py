@@ -35,7 +35,7 @@ class Loop:
         self._engine = engine
         self._meter = meter
         self._member = member
-        self._balance = balance
+        self._balance = run.progress.balances = balance
         self._leave_seconds = environment.number("ROTA_LEAVE_SECONDS", 10)
         self.reports: Callable[[], Floats] | None = None
         """Set by this step's backward pass."""

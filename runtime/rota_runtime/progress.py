@@ -24,6 +24,7 @@ class Progress(Collector):
         self.step = 0
         self.loss: SupportsFloat | None = None
         self.membership: int | None = None
+        self.balances = False
         self.slow_workers: list[str] = []
         self.stall_seconds: dict[str, float] = {}
         self._device = device
@@ -70,6 +71,7 @@ class Progress(Collector):
             ("loss", "The last step's loss, over the global batch", self.loss),
             ("peak_memory_mib", "The most of its GPU taken", devices.memory(self._device).peak_mib if on_gpu else None),
             ("membership", "The number of the membership in force", self.membership),
+            ("balances", "Whether plain data parallelism gives slow workers smaller batches", self.balances),
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"rota_{name}", meaning, value=float(value))

@@ -266,7 +266,9 @@ class Job(Record, frozen=True):
     live_resize: bool = False
     """Its workers survive a resize, so it grows or shrinks around the nodes that it has."""
     mixed_types: bool = False
-    """It balances its batch over unequal GPUs."""
+    """One assignment may span GPU types."""
+    unbalanced: bool = False
+    """Its workers take equal batches however fast they are, so the slowest type sets the pace."""
     sharing: Sharing | None = None
 
     # Where it stands.

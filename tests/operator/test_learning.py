@@ -177,3 +177,17 @@ def test_a_job_runs_only_in_the_configurations_that_it_lists(world):
 def test_a_configuration_that_could_never_be_chosen_is_named(world, listed, spec, words):
     world.start(job("bert", (1, 8), configurations=[{"gpuType": "A100", **listed}], **spec))
     assert world.status("bert")["reason"] == "InvalidSpec" and words in world.status("bert")["message"]
+
+
+@pytest.mark.parametrize(("metric", "gpu_type"), [("", "mixed"), ("1", "mixed"), ("0", "A100")])
+def test_a_mixed_job_that_does_not_balance_gives_up_the_gpu_that_sets_its_pace(world, metric, gpu_type):
+    world.nodes("A100", 1, 1)
+    world.nodes("V100", 1, 1)
+    speeds = {("A100", 1): 3, ("A100", 2): 6, ("V100", 1): 1, ("V100", 2): 2}
+    world.start(job("bert", (1, 2), speeds=speeds, steps=10**7, mixedGpuTypes=True))
+    assert world.status("bert")["assignment"]["gpuType"] == "mixed"
+    world.report = lambda _: "rota_steps_completed 1\n" + (metric and f"rota_balances {metric}\n")
+    world.wait(30, steps=3)
+    assert world.status("bert")["assignment"]["gpuType"] == gpu_type
+    world.report = lambda _: None
+    world.assert_still()

@@ -158,3 +158,12 @@ def test_leftovers_of_two_pools_serve_one_job_that_can_mix_them():
     assert settled(snapshot(cluster, [job("a", 4, **speeds)])).waiting == {
         "a": "needs 4 GPUs of one type; the largest pool has 3"
     }
+
+
+def test_without_balancing_the_slowest_type_sets_a_mixed_jobs_pace():
+    cluster = nodes(1, 3) + nodes(1, 1, "V100")
+    fields = {"speeds": {"A100": 2, "V100": 1}, "steps_remaining": 1e6, "mixed_types": True, "unbalanced": True}
+    mixed, slowest = (
+        settled(snapshot(given, [job("a", 4, **fields)])).assignments["a"] for given in (cluster, nodes(1, 4, "V100"))
+    )
+    assert (mixed.gpu_type, mixed.steps_per_second) == ("mixed", slowest.steps_per_second)

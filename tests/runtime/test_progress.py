@@ -1,11 +1,16 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
 
 import rota_runtime as rota
 from rota_runtime import progress
 from rota_runtime.gang import Gang
+
+
+def served(job):
+    return {sample.name: sample.value for family in job._loop.run.progress.collect() for sample in family.samples}
 
 
 def test_the_speed_counts_the_wait_for_slower_processes(tmp_path, monkeypatch):
@@ -22,5 +27,13 @@ def test_the_speed_counts_the_wait_for_slower_processes(tmp_path, monkeypatch):
     job = rota.Job(model, 4, checkpoint_dir=tmp_path)
     for batch in job.batches(torch.ones(8, 2), 5, torch.optim.SGD(model.parameters())):
         job.backward(lambda model, rows: model(rows).mean(), batch)
-    served = {sample.name: sample.value for family in job._loop.run.progress.collect() for sample in family.samples}
-    assert served["rota_steps_per_second"] == 0.25
+    assert served(job)["rota_steps_per_second"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("norm", "balance", "balances"), [(nn.LayerNorm, None, 1), (nn.LayerNorm, False, 0), (nn.BatchNorm1d, None, 0)]
+)
+def test_it_says_whether_it_balances(tmp_path, norm, balance, balances):
+    job = rota.Job(norm(2), 4, checkpoint_dir=tmp_path, balance=balance)
+    job.batches(torch.ones(8, 2), 1, torch.optim.SGD(job.model.parameters()))
+    assert served(job)["rota_balances"] == balances

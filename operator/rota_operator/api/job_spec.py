@@ -157,7 +157,7 @@ class TrainingJobSpec(Model):
     live_resize: bool = False
     """The workers survive a resize, as those of a data-parallel job on rota's runtime do."""
     mixed_gpu_types: bool = False
-    """The script balances its batch over unequal GPUs, so one attempt may span types."""
+    """One attempt may span GPU types. That pays most if the script balances its batch over them."""
     probe: bool = False
     """Measure the script's GPU memory before it starts, in a pod without a GPU."""
     sharing: Sharing | None = None

@@ -208,6 +208,8 @@ class TrainingJobStatus(Model):
     """Why the memory probe failed. The job then gets whole GPUs."""
     outgrew_share: bool = False
     """It ran out of memory on a shared GPU, and gets a whole one until its template changes."""
+    unbalanced: bool = False
+    """Its workers last reported that they do not balance their batch, so mixed GPUs go at the slowest one's pace."""
     workload_digest: str | None = None
     """Identifies the template and model that `outOfMemory` is about."""
 

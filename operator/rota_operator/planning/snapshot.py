@@ -115,6 +115,7 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         out_of_memory=tuple(to_planner(each, snapshot.Configuration) for each in status.out_of_memory),
         gpu_memory_mib=status.gpu_memory_mib,
         reports_progress=progress is not None or spec.live_resize,
+        unbalanced=status.unbalanced,
         current=current,
         starting=current is not None and (status.running_since is None or _regrouping(status)),
         live_resize=live.can_resize(job),

@@ -78,9 +78,10 @@ class Tracker:
         reported = None if shareable else report.value("rota_steps_per_second", high=1e9)
         job.meter.take(Reading(job.status.attempt, report.steps, now), reported)
         self._learn_memory(job, report.value("rota_peak_memory_mib", low=1, high=1e7))
-        if job.status.progress is None:
+        unbalanced = report.value("rota_balances") == 0
+        if job.status.progress is None or unbalanced != job.status.unbalanced:
             self._view.wake(replan=True)
-        job.update(progress=_progress(job, report, now))
+        job.update(progress=_progress(job, report, now), unbalanced=unbalanced)
         self._learn(job, now)
 
     def _learn(self, job: Job, now: datetime) -> None:

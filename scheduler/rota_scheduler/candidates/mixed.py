@@ -22,8 +22,6 @@ MAX_JOBS = 16
 
 
 class Mixer:
-    """With its batch balanced, each GPU adds its type's share: speed = sum over types of gpus_t * speed_t(n) / n."""
-
     def __init__(self, jobs: Sequence[Job], fleet: Fleet, speeds: Speeds, variants: Variants) -> None:
         self._jobs, self._fleet, self._speeds, self._variants = jobs, fleet, speeds, variants
         self.willing = [at for at, job in enumerate(jobs) if job.mixed_types and _can_span(job)]
@@ -65,13 +63,18 @@ class Mixer:
             speed[pools] = self._speeds.rates(np.full_like(pools, at), pools, np.full_like(pools, size))
         return speed
 
+    def _rate(self, at: int, by_pool: Ints) -> float:
+        """Balanced: the sum over types of gpus_t * speed_t(n) / n. With equal batches: the least speed_t(n)."""
+        size = int(by_pool.sum())
+        speed = self._speeds_at(at, size)
+        slowest = float(min(speed[by_pool > 0], default=0.0))
+        if self._jobs[at].unbalanced or not slowest:
+            return slowest
+        return float(speed @ by_pool) * BALANCE_EFFICIENCY / size
+
     def _rows(self, splits: list[tuple[int, Ints]]) -> Candidates:
         job, gpus = ints(at for at, _ in splits), ints(split.sum() for _, split in splits)
-        speeds = [self._speeds_at(at, int(split.sum())) for at, split in splits]
-        pairs = list(zip(speeds, (split for _, split in splits), strict=True))
-        rate = (
-            floats(float(speed @ split * speed[split > 0].all()) for speed, split in pairs) * BALANCE_EFFICIENCY / gpus
-        )
+        rate = floats(self._rate(at, split) for at, split in splits)
         variant = ints(self._variants.index(at, None, None, _parts(split)) for at, split in splits)
         rows = fresh_rows(job, np.full_like(job, MIXED_POOL), gpus, rate, gpus, variant)
         return rows.take(np.flatnonzero(rate > 0)[np.argsort(job[rate > 0], kind="stable")])

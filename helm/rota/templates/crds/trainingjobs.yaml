@@ -518,7 +518,7 @@ spec:
                 type: boolean
               mixedGpuTypes:
                 default: false
-                description: The script balances its batch over unequal GPUs, so one attempt may span types.
+                description: One attempt may span GPU types. That pays most if the script balances its batch over them.
                 type: boolean
               probe:
                 default: false
@@ -1007,6 +1007,10 @@ spec:
                 description: Why the memory probe failed. The job then gets whole GPUs.
               outgrewShare:
                 description: It ran out of memory on a shared GPU, and gets a whole one until its template changes.
+                type: boolean
+              unbalanced:
+                description: Its workers last reported that they do not balance their batch, so mixed GPUs go at the slowest
+                  one's pace.
                 type: boolean
               workloadDigest:
                 type: string
