@@ -85,31 +85,39 @@ def test_live_resizes_over_two_gpu_types_and_random_node_losses_lose_no_step(clu
     command[1:2] = [str(FOLDER / "train.py"), "--step-seconds=0.3", "--save-every-steps=1"]
     losses = cluster.sandbox.folder.volumes / cluster.namespace / "sorter" / "losses.jsonl"
 
-    def train_on(processes):
-        start = len(read_steps(losses))
-        cluster.wait_for(lambda: [s.processes for s in read_steps(losses)[start:][-3:]] == [processes] * 3, timeout=180)
+    def train_on(processes, steps=3):
+        start, wanted = len(read_steps(losses)), [processes] * steps
+        cluster.wait_for(lambda: [s.processes for s in read_steps(losses)[start:][-steps:]] == wanted, timeout=180)
         cluster.wait_for(lambda: cluster.status("sorter")["reason"] == "Running")
 
-    nodes = cluster.add_nodes("A100=1x1")
+    def hosts():
+        status = cluster.status("sorter")
+        return [worker["node"] for worker in status["assignment"]["workers"]] if status["reason"] == "Running" else []
+
+    cluster.add_nodes("A100=1x1")
     cluster.create(claim)
     cluster.create(job)
     train_on(1)
-    nodes += cluster.add_nodes("V100=1x1")
+    cluster.add_nodes("V100=1x1")
     train_on(2)
     status = cluster.status("sorter")
     assert (status["attempt"], status["assignment"]["gpuType"]) == (1, "mixed")
 
+    # Each node but the last has a successor at once, so that a removal costs one start of torch and not two.
     draw = random.Random(0)
-    for more in (True, False):
-        cluster.remove_nodes(nodes.pop(draw.randrange(len(nodes))))
-        train_on(1)
-        if more:
-            nodes += cluster.add_nodes(f"{draw.choice(['A100', 'V100'])}=1x1")
-            train_on(2)
+    ranks = draw.sample([0, 1], counts=[3, 3], k=6)
+    for rank, successor in zip(ranks, [*draw.choices(["A100", "V100"], k=5), None], strict=True):
+        lost = cluster.wait_for(hosts)[rank]
+        if successor:
+            cluster.add_nodes(f"{successor}=1x1")
+        cluster.remove_nodes(lost)
+        cluster.wait_for(lambda lost=lost: (now := hosts()) and lost not in now, timeout=180)
+        train_on(2 if successor else 1, steps=draw.randint(2, 5))
 
-    # A step that was under way when a node vanished is done again. No step before it is.
+    # The step under way when a node vanishes may be done again, or saved by the survivor before rank 0 logs it.
     done = read_steps(losses)
-    assert all(later.step - step.step in (0, 1) for step, later in itertools.pairwise(done))
+    strides = Counter(later.step - step.step for step, later in itertools.pairwise(done) if later.step != step.step + 1)
+    assert strides <= Counter({0: len(ranks), 2: ranks.count(0)})
     unbroken = train_alone(done[-1].step, tmp_path)
     assert [step.loss for step in done] == pytest.approx([unbroken[s.step - 1].loss for s in done], abs=1e-5, rel=0)
     assert cluster.status("sorter").get("retries", 0) == 0
