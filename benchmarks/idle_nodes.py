@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import count, cycle
+from itertools import count, cycle, product
 from pathlib import Path
 from typing import Any
 
@@ -146,6 +146,7 @@ def compare(spells: Ints, speed: Floats, stalls: Stalls) -> dict[str, float]:
         "efficiency": efficiency(spells, speed, stalls, Rota()),
         "baselineEfficiency": efficiency(spells, speed, stalls, malletrain),
         "bound": bound(spells, speed, stalls.grow),
+        "boundWithoutStalls": bound(spells, speed, 0),
     }
 
 
@@ -163,6 +164,11 @@ def useful_work(spells: Ints, curves: list[Floats], scheduler: Rota, measures: b
     return float(sum(each.done / each.speed[1] for each in Replay(spells, jobs, RESTART, measures).run(scheduler)))
 
 
+def steady(nodes: int) -> Ints:
+    """A pool that stays idle for a day, where no churn changes a job's size for it."""
+    return np.array([(node, 0, DAY) for node in range(nodes)])
+
+
 def gains(spells: Ints, curves: list[Floats]) -> dict[str, float]:
     """Over a planner that never learns a speed."""
     blind = useful_work(spells, curves, Rota(declares=False), measures=False)
@@ -178,16 +184,17 @@ def measure(data: Path) -> dict[str, Any]:
     speed = curves["shufflenet"]
     cases = [(MAIN, RESTART), (MAIN, LIVE), *((window, RESTART) for window in OTHERS)]
     mixes = {"measured": list(curves.values()), "made up": uneven_curves()}
+    pools = {"replayed": cut(spells, FIRST_DAY), "91 steady": steady(91), "250 steady": steady(250)}
     with ProcessPoolExecutor(max_workers=4) as pool:
-        gained = {name: pool.submit(gains, cut(spells, FIRST_DAY), mix) for name, mix in mixes.items()}
+        gained = {case: pool.submit(gains, pools[case[0]], mixes[case[1]]) for case in product(pools, mixes)}
         compared = {case: pool.submit(compare, cut(spells, case[0]), speed, case[1]) for case in cases}
     windows = [window._asdict() | stalls._asdict() | each.result() for (window, stalls), each in compared.items()]
-    by_curves = [{"curves": name} | each.result() for name, each in gained.items()]
+    by_curves = [{"nodes": nodes, "curves": mix} | each.result() for (nodes, mix), each in gained.items()]
     harness.table("Samples, over those of dedicated nodes", windows)
     harness.table("Gain in useful work for jobs of unknown, differing curves", by_curves)
     return compared[MAIN, RESTART].result() | {
         "liveResizeEfficiency": compared[MAIN, LIVE].result()["efficiency"],
-        "advisorGain": gained["measured"].result()["advisor"],
+        "advisorGain": gained["replayed", "measured"].result()["advisor"],
         "windows": windows,
         "gains": by_curves,
     }

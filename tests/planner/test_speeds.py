@@ -40,6 +40,13 @@ def test_sizes_without_a_row(given, gpu_type, gpus, expected):
     assert rate(gpu_type, gpus, job("j", throughput=rows(*given))) == pytest.approx(expected)
 
 
+def test_only_a_job_that_is_being_measured_is_hoped_to_go_on_scaling_perfectly():
+    perfect = rows(("A100", 1, 1), ("A100", 2, 2))
+    assert rate("A100", 4, job("j", throughput=perfect)) == pytest.approx(2 * 1.8)
+    assert rate("A100", 4, job("j", measured=perfect)) == pytest.approx(4)
+    assert rate("A100", 4, job("j", measured=rows(("A100", 1, 1), ("A100", 2, 3)))) == pytest.approx(6)
+
+
 def test_measurements_replace_declared_rows_and_correct_the_rest():
     boaster = job("j", throughput=rows(("A100", 2, 10), ("V100", 2, 4)), measured=rows(("A100", 2, 5)))
     assert (rate("A100", 2, boaster), rate("V100", 2, boaster)) == pytest.approx((5, 2))

@@ -73,10 +73,10 @@ def test_noisy_steps_seldom_move_equal_workers_and_do_not_hide_a_slow_one(kind):
 
 
 def test_jitter_does_not_hide_a_small_lasting_imbalance():
-    gang = Simulation(SpeedForecaster, 2, 200, noise=0.1)
-    gang.run(30, costs(1, 5))
-    best = 200 / (1 + 1 / 3.5)  # Only 7% quicker than the old split.
-    assert np.mean([gang.run(20, costs(1, 3.5)) for _ in range(10)][2:]) < 1.045 * best
+    balancer, limits = Balancer(200, 2, enabled=True), np.full(2, 200)
+    for cost in [5] * 5 + [5.2, 4.8] * 30 + [3.9, 3.3] * 20:
+        balancer.update(np.array([(size * c, c, c) for size, c in zip(balancer.sizes, (1, cost), strict=True)]), limits)
+    assert balancer.sizes[1] == pytest.approx(200 / (1 + 3.6), abs=3)
 
 
 def test_many_noisy_equal_workers_lose_little_to_balancing():

@@ -1,8 +1,9 @@
 """The speeds of jobs that have no model, for all jobs at once: their own rows, and one rule for what those leave out.
 
 Between two sizes, speed is interpolated on log-log axes. Outside them it follows the job's best-known GPU type, and
-beyond that each doubling gives 1.8x, or what the last two rows gave if that is less. Types without rows come from
-`completion`. Declared rows are scaled by how far measurements have differed from them.
+beyond that each doubling gives 1.8x, or what the last two rows gave if that is less. A job that is being measured may
+hope for up to 2x, as its next measurement corrects that. Types without rows come from `completion`. Declared rows are
+scaled by how far measurements have differed from them.
 """
 
 from collections.abc import Sequence
@@ -60,12 +61,12 @@ class Curves:
         axis = cells * 16.0 + np.log(sizes)
         return np.interp(cell * 16.0 + np.log(nearest), axis, self.log_speed), nearest
 
-    def extended(self, cell: Ints, gpus: Ints) -> Floats:
+    def extended(self, cell: Ints, gpus: Ints, steepest: Floats | float = SCALING) -> Floats:
         log_speed, nearest = self.at(cell, gpus)
         before, smaller = self.at(cell, np.maximum(nearest // 2, 1))
         doublings = np.log(nearest / smaller)
         last_slope = np.divide(log_speed - before, doublings, out=np.full(len(cell), SCALING), where=doublings > 0)
-        return log_speed + np.where(gpus > nearest, np.clip(last_slope, 0, SCALING), SCALING) * np.log(gpus / nearest)
+        return log_speed + np.where(gpus > nearest, np.clip(last_slope, 0, steepest), SCALING) * np.log(gpus / nearest)
 
 
 class Speeds:
@@ -75,6 +76,8 @@ class Speeds:
         rows = self._read(jobs, fleet)
         self._width = max(len(self._types), 1)
         self._calibrate(rows)
+        being_measured = np.bincount(rows.key // SIZES // self._width, rows.measured, len(jobs)) > 0
+        self._steepest = np.where(being_measured, 1, SCALING)
         self._best = rows.firsts()
         spread = rows.take(rows.nodes > 0)
         self._spread = spread.take(run_starts(spread.key * SIZES + spread.nodes))
@@ -148,17 +151,20 @@ class Speeds:
         best_known = cells[argmax_by(cells // self._width, row_counts[cells] * 1.0)]
         reference[best_known // self._width] = best_known
 
+        def as_reference(job: Ints, gpus: Ints) -> Floats:
+            return curves.extended(reference[job], gpus, self._steepest[job])
+
         def offset(cell: Ints, gpus: Ints) -> Floats:
             """How much faster, in logs, the cell is than its job's reference, as near to that size as it has rows."""
             log_speed, nearest = curves.at(cell, gpus)
-            return log_speed - curves.extended(reference[cell // self._width], nearest)
+            return log_speed - as_reference(cell // self._width, nearest)
 
         job, has_rows = cell // self._width, row_counts[cell] > 0
         known = self.known[job]
         log_speed = SCALING * np.log(gpus)
         levels = np.full(self._jobs * self._width, np.nan)
         if len(cells):
-            log_speed[known] = curves.extended(reference[job[known]], gpus[known])
+            log_speed[known] = as_reference(job[known], gpus[known])
             log_speed[has_rows] += offset(cell[has_rows], gpus[has_rows])
             levels[cells] = offset(cells, np.ones_like(cells))
         if not has_rows.all():
