@@ -24,7 +24,13 @@ from rota_scheduler.terms import Assignment
 DAY = 86_400
 MAIN = Window(first_node=0, start=72_743, seconds=3 * DAY)
 FIRST_DAY = MAIN._replace(seconds=DAY)
-OTHERS = (Window(1024, 400_000, DAY), Window(2048, 700_000, DAY), Window(3072, 1_000_000, DAY))
+OTHER_STARTS = {
+    0: (500_000, 900_000),
+    1024: (150_000, 400_000, 1_100_000),
+    2048: (300_000, 700_000),
+    3072: (600_000, 1_000_000),
+}
+OTHERS = tuple(Window(node, start, DAY) for node, starts in OTHER_STARTS.items() for start in starts)
 RESTART = Stalls(grow=18, shrink=12)
 LIVE = Stalls(grow=1.8, shrink=1.2)
 FORWARD_SECONDS = 120
