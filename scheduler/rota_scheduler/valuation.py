@@ -37,29 +37,14 @@ class Appraisal:
         runnable = (np.diff(menu.first_row) > 0) & (tree.leaf != NO_QUEUE)
         self.leaf: Ints = np.where(runnable & ~menu.standing.opportunistic, tree.leaf, NO_QUEUE)
         """The leaf whose quota a job counts against."""
-        by_leaf = np.argsort(self.leaf, kind="stable")
-        edges = np.searchsorted(self.leaf[by_leaf], np.arange(len(tree.leaves) + 1)).tolist()
-        self.members: list[Ints] = [by_leaf[start:stop] for start, stop in pairwise(edges)]
-        self.priority = ints([job.priority for job in menu.jobs])
-        """Guaranteed jobs go with the highest of their queue."""
-        for jobs in self.members if menu.standing.guaranteed.any() else ():
-            self.priority[jobs[menu.standing.guaranteed[jobs]]] = self.priority[jobs].max(initial=-(2**31))
+        self.members = _members(self.leaf, len(tree.leaves))
+        self.priority = self._priorities()
         self.fillers = np.flatnonzero(runnable & menu.standing.opportunistic)
         self.capacity = menu.fleet.by_pool(menu.standing.capacity) * 1.0
 
-        demand, largest = self._demand()
-        jointly = override is None and _shares_across_queues(tree)
-        if jointly:
-            demand = np.minimum(demand, np.maximum(self._value_jointly(), self._own_guarantees()))
-        self.entitled = Entitlement(*self._divide(demand), largest)
-        held = self.by_leaf(menu.current_row)
-        if not jointly:
-            self._value_each_queue(override, held)
-        spell = opportunistic.idle_spell_seconds(snapshot)
-        if len(self.fillers):
-            self._value(override or (lambda problem: opportunistic.value(problem, spell)), self.fillers, self.capacity)
-            settling = menu.current_row[self.fillers[menu.standing.starting[self.fillers]]]
-            self.values[settling[settling >= 0]] *= STARTING_BONUS
+        held, spell = self.by_leaf(menu.current_row), opportunistic.idle_spell_seconds(snapshot)
+        self._entitle_and_value_queues(override, held)
+        self._value_fillers(override or (lambda problem: opportunistic.value(problem, spell)))
         self.advisor = Advisor(menu, self.values, spell)
         self.advisor.start_trials(self.leaf, np.maximum(self.entitled.fair - held, 0))
         self.replan_seconds += self.advisor.replan_seconds
@@ -71,6 +56,28 @@ class Appraisal:
         total = np.zeros((len(self._tree.leaves), len(self.capacity)))
         np.add.at(total, self.leaf[counted], self._menu.gpus_by_pool(rows[counted]))
         return total
+
+    def _priorities(self) -> Ints:
+        """Guaranteed jobs go with the highest of their queue."""
+        priority, guaranteed = ints([job.priority for job in self._menu.jobs]), self._menu.standing.guaranteed
+        for jobs in self.members if guaranteed.any() else ():
+            priority[jobs[guaranteed[jobs]]] = priority[jobs].max(initial=-(2**31))
+        return priority
+
+    def _entitle_and_value_queues(self, override: Policy | None, held: Floats) -> None:
+        demand, largest = self._demand()
+        jointly = override is None and _shares_across_queues(self._tree)
+        if jointly:
+            demand = np.minimum(demand, np.maximum(self._value_jointly(), self._own_guarantees()))
+        self.entitled: Entitlement = Entitlement(*self._divide(demand), largest)
+        if not jointly:
+            self._value_each_queue(override, held)
+
+    def _value_fillers(self, policy: Policy) -> None:
+        menu = self._menu
+        if self._value(policy, self.fillers, self.capacity):
+            settling = menu.current_row[self.fillers[menu.standing.starting[self.fillers]]]
+            self.values[settling[settling >= 0]] *= STARTING_BONUS
 
     def _value_each_queue(self, override: Policy | None, held: Floats) -> None:
         """Most queues have nothing to decide most of the time, and are spared the default policy."""
@@ -170,6 +177,13 @@ class Appraisal:
             )
             for branch in busy
         ]
+
+
+def _members(leaf: Ints, leaves: int) -> list[Ints]:
+    """The jobs of each leaf."""
+    by_leaf = np.argsort(leaf, kind="stable")
+    edges = np.searchsorted(leaf[by_leaf], np.arange(leaves + 1)).tolist()
+    return [by_leaf[start:stop] for start, stop in pairwise(edges)]
 
 
 def _shares_across_queues(tree: Tree) -> bool:

@@ -32,10 +32,10 @@ class Menu:
         self.occupancy = occupancy = Occupancy(sorted(snapshot.jobs, key=lambda job: job.name), fleet, self.settings)
         self.jobs = jobs = occupancy.with_guests_needs()
         self.standing = standing = Standing(jobs, fleet, self.settings, occupancy)
-        self.needs = needs = Needs(jobs, fleet)
-        self.variants = variants = Variants(jobs, needs)
+        self.needs = Needs(jobs, fleet)
+        self.variants = Variants(jobs, self.needs)
         self._speeds = Speeds(jobs, fleet)
-        self.mixer = Mixer(jobs, fleet, self._speeds, variants)
+        self.mixer = Mixer(jobs, fleet, self._speeds, self.variants)
         self.speed_known = self._speeds.known | bools([job.model is not None for job in jobs])
         self.restart = floats(
             [_either((job.stalls or UNKNOWN_STALLS).restart, self.settings.restart_seconds) for job in jobs]
@@ -43,16 +43,9 @@ class Menu:
         self.anchored = (standing.kept_gpus > 0) & (standing.opportunistic | bools([job.live_resize for job in jobs]))
         """It grows or shrinks around the nodes that it has."""
 
-        offered = listed_rows(jobs, needs, self._speeds, standing)
-        for more in (modelled_rows(jobs, needs, variants, standing), gpuless_rows(jobs), *self._current_mixes()):
-            offered = offered.join(more) if len(more) else offered
+        offered = self._offered()
         self._promised = self._promised_rates(offered)
-        offered = offered.take(offered.rate >= self._promised[offered.job])
-        current = occupancy.as_shared(current_rows(jobs, fleet, standing, variants, offered))
-        offered = offered.take(~(standing.pinned & ~standing.resumable)[offered.job])
-        self._set(
-            current.join(self._with_stalls(undominated(offered, variants.need(offered) == needs.of_job[offered.job])))
-        )
+        self._set(self._worth_choosing(offered.take(offered.rate >= self._promised[offered.job])))
 
     def extended(self, more: Candidates) -> "Menu":
         menu = copy(self)
@@ -88,6 +81,21 @@ class Menu:
         self.first_row = np.searchsorted(rows.job, np.arange(len(self.jobs) + 1))
         self.current_row = np.full(len(self.jobs), -1)
         self.current_row[rows.job[rows.current]] = np.flatnonzero(rows.current)
+
+    def _offered(self) -> Candidates:
+        jobs, needs, standing = self.jobs, self.needs, self.standing
+        offered = listed_rows(jobs, needs, self._speeds, standing)
+        for more in (modelled_rows(jobs, needs, self.variants, standing), gpuless_rows(jobs), *self._current_mixes()):
+            offered = offered.join(more) if len(more) else offered
+        return offered
+
+    def _worth_choosing(self, offered: Candidates) -> Candidates:
+        """Staying as it is, and each undominated change that the job can make."""
+        standing, variants = self.standing, self.variants
+        current = self.occupancy.as_shared(current_rows(self.jobs, self.fleet, standing, variants, offered))
+        changes = offered.take(~(standing.pinned & ~standing.resumable)[offered.job])
+        changes = undominated(changes, variants.need(changes) == self.needs.of_job[changes.job])
+        return current.join(self._with_stalls(changes))
 
     def _current_mixes(self) -> list[Candidates]:
         mixes = []
