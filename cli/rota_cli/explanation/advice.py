@@ -10,7 +10,7 @@ _CLEARLY = 1.02
 """By how much a speed must differ to be called faster."""
 _CAUSES: dict[str, str] = {
     Cause.STARVATION: "It had waited past the starvation limit, so this room was held for it.",
-    Cause.RECLAIM: "It shrank because its queue had to give borrowed GPUs back.",
+    Cause.RECLAIM: "It shrank to give GPUs back, to another queue or to a job that had waited too long.",
     Cause.PROFILING: "This is a short trial, to measure its speed at this type and size.",
 }
 _REMEDIES: dict[str, str] = {
