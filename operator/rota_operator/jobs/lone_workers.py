@@ -20,7 +20,7 @@ def trained_together(job: Job, pods: Mapping[int, WorkerPod]) -> bool | None:
         return True
     if any(pod.joined for pod in pods.values()):
         return True
-    # rota-runtime 0.1.0 writes no termination message, and a script may overwrite it.
+    # A script may overwrite the termination message, and rota-runtime 0.1.0 writes none.
     log = job.logs.setdefault(pods[0].uid, None)
     if log is None:
         return None
