@@ -60,5 +60,7 @@ def _with_leftovers(schedule: Schedule) -> Menu | None:
     if not menu.mixer.willing:
         return None
     leftover = menu.fleet.by_pool(np.maximum(layout.room.free, 0) * ~layout.closed[0])
-    spanning = menu.mixer.from_leftovers(leftover, menu.gpus_by_pool(layout.row[menu.mixer.willing]))
+    jobs = menu.mixer.willing
+    rows = layout.row[jobs]
+    spanning = menu.mixer.from_leftovers(leftover, jobs, menu.gpus_by_pool(rows), np.append(menu.rows.rate, 0)[rows])
     return menu.extended(spanning) if len(spanning) else None

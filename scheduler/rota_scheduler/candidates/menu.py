@@ -1,7 +1,9 @@
 """The candidates of one snapshot, with all that later steps need to know about them."""
 
+from collections import Counter
 from copy import copy
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -75,6 +77,15 @@ class Menu:
                 gpus[at, pool] = count
         return gpus
 
+    def surviving(self, job: int, parts: Parts) -> list[bool]:
+        """For each worker that a job has, whether a live resize to these GPUs keeps it. Workers of a type are equal."""
+        left, survives = Counter(dict(parts)), []
+        for node, gpus in self.standing.spots(job):
+            pool = int(self.fleet.pool[node])
+            survives.append(0 < gpus <= left[pool] and left[pool] % gpus == 0)
+            left[pool] -= gpus * survives[-1]
+        return survives
+
     def _set(self, rows: Candidates) -> None:
         self.rows = rows
         self.need = self.variants.need(rows)
@@ -126,7 +137,7 @@ class Menu:
         return float(min(rates[rates > 0], default=0))
 
     def _with_stalls(self, rows: Candidates) -> Candidates:
-        """A restart for every change, but that a job which stays on its GPU type may have cheaper ways to resize."""
+        """A restart for every change, but that a job which keeps some of its GPUs may have cheaper ways to resize."""
         grow, shrink = self.restart.copy(), self.restart.copy()
         pool, had, unit = np.full(len(self.jobs), MIXED_POOL - 1), np.zeros(len(self.jobs)), np.ones(len(self.jobs))
         for at, job in enumerate(self.jobs):
@@ -143,7 +154,24 @@ class Menu:
             job, plan = self.jobs[job_of[row]], self.variants.all[rows.variant[row]].plan
             resizes[row] = not (job.live_resize and job.current) or resizes_live(job.current.plan, plan)
         resize_stall = np.where(rows.gpus > kept, grow[job_of], shrink[job_of])
-        return replace(rows, stall=np.where(resizes, resize_stall, self.restart[job_of]))
+        stall = np.where(resizes, resize_stall, self.restart[job_of])
+        if self.mixer.willing:
+            spans = (rows.pool == MIXED_POOL) | (pool[job_of] == MIXED_POOL)
+            live = [at for at in self.mixer.willing if self.jobs[at].live_resize and had[at]]
+            for row in np.flatnonzero(spans & np.isin(job_of, live)).tolist():
+                stall[row] = self._stall_across_types(rows, row, grow[job_of[row]], shrink[job_of[row]])
+        return replace(rows, stall=stall)
+
+    def _stall_across_types(self, rows: Candidates, row: int, grow: float, shrink: float) -> float:
+        """Of a live job, to or from a mix. Where some workers leave and others join, it stalls for each in turn."""
+        at, variant, size = int(rows.job[row]), self.variants.all[rows.variant[row]], int(rows.gpus[row])
+        now, survives = self.jobs[at].current, self.surviving(at, variant.parts or ((int(rows.pool[row]), size),))
+        assert now is not None
+        kept = sum(gpus for _, gpus in compress(self.standing.spots(at), survives))
+        live = kept > 0 and variant.per_gpu == now.per_gpu and resizes_live(now.plan, variant.plan)
+        if not live or kept == size == now.gpus:
+            return float(self.restart[at])
+        return grow * (kept < size) + shrink * (kept < now.gpus)
 
 
 def _either(given: float | None, default: float) -> float:

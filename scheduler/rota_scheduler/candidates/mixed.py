@@ -30,22 +30,31 @@ class Mixer:
         """The split that a job has now, if it is still allowed."""
         return self._rows([(job, by_pool)] if by_pool.sum() in sizes(self._jobs[job].gpus) else [])
 
-    def from_leftovers(self, leftover: Ints, chosen: Ints) -> Candidates:
-        """Each size that a job's own GPUs and the leftovers reach together. `chosen` is by willing job and pool."""
+    def from_leftovers(self, leftover: Ints, jobs: list[int], chosen: Ints, rates: Floats) -> Candidates:
+        """Each size that a job's own GPUs and the leftovers reach together, on the fastest of them, if that is larger
+        or faster than what it has. `chosen` is each job's GPUs by pool, and `rates` its speed on them.
+        """
         neediest = np.argsort(chosen.sum(axis=1), kind="stable")[:MAX_JOBS].tolist()
-        return self._rows([split for at in neediest for split in self._splits(self.willing[at], chosen[at], leftover)])
+        return self._rows(
+            [
+                (jobs[at], split)
+                for at in neediest
+                for split in self._splits(jobs[at], chosen[at] + leftover)
+                if split.sum() > chosen[at].sum() or self._rate(jobs[at], split) > rates[at]
+            ]
+        )
 
-    def _splits(self, job: int, own: Ints, leftover: Ints) -> Iterator[tuple[int, Ints]]:
+    def _splits(self, job: int, room: Ints) -> Iterator[Ints]:
         gpus = self._jobs[job].gpus
         unit = gpus.min // (self._jobs[job].workers or gpus.min) if gpus.per_worker is None else gpus.per_worker
-        within_reach = (own + leftover) // unit * unit
+        within_reach = room // unit * unit
         for size in sizes(gpus):
-            if own.sum() < size <= within_reach.sum():
+            if size <= within_reach.sum():
                 speed = self._speeds_at(job, size)
                 order = np.argsort(-speed, kind="stable")
                 taken = np.diff(np.minimum(np.cumsum((within_reach * (speed > 0))[order]), size), prepend=0)
                 if taken.sum() == size and np.count_nonzero(taken) > 1:
-                    yield job, taken[np.argsort(order)]
+                    yield taken[np.argsort(order)]
 
     def _speeds_at(self, at: int, size: int) -> Floats:
         """By pool, as if each had that many GPUs; 0 where the job can't run."""

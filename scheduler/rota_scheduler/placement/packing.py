@@ -48,7 +48,12 @@ class Packing:
         pool, gpus = (np.append(column, -1)[row] for column in (menu.rows.pool, menu.rows.gpus))
         total = np.cumsum(standing.gpus)
         so_far = total - (total - standing.gpus)[standing.first_worker[standing.job]]
-        return menu.anchored[standing.job] & (pool == menu.fleet.pool[standing.node]) & (so_far <= gpus)
+        survives = (pool == menu.fleet.pool[standing.node]) & (so_far <= gpus)
+        for job in menu.mixer.willing:
+            if menu.anchored[job] and self._chosen[job] >= 0:
+                workers = slice(*standing.first_worker[job : job + 2])
+                survives[workers] = menu.surviving(job, menu.parts(self._chosen[job]))
+        return menu.anchored[standing.job] & survives
 
     def _release(self, workers: Ints) -> None:
         standing = self._menu.standing
