@@ -34,7 +34,7 @@ GLOBAL_BATCH = 64
 SETTLED = 0.05
 """Batches have settled once they stay within this fraction of the global batch of where they end."""
 TRIALS = 5
-"""Of a spike and a lasting change. The median counts, as a shared machine makes changes of its own."""
+"""Of a spike and a lasting change. A shared machine makes changes of its own, which show in the worst trial."""
 
 
 class Rivals:
@@ -105,7 +105,9 @@ def contend() -> None:
             speedup=sum(each["equal"] for each, _ in rounds) / sum(each["balanced"] for each, _ in rounds),
             idealSpeedup=sum(speeds) / (2 * min(speeds)),
             settleSteps=median(settling),
+            worstSettleSteps=max(settling),
             samplesMovedBySpike=median(moved),
+            mostMovedBySpike=max(moved),
             costWhenEqual=median(each["balanced"] / each["equal"] for each in alike) - 1,
         )
 

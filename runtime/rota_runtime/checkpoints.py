@@ -4,7 +4,7 @@ Format 1, which every later release must read:
 
     step-000000120/
         rota.json     the format's number, the step, the seed, and what must match to resume
-        objects.pt    the optimisers' settings and the other parts' state_dict()
+        objects.pt    the optimisers' settings, the other parts' state_dict() and, optionally, layers frozen or thawed
         .metadata, *.distcp    the tensors (see state.py), as torch.distributed.checkpoint writes them
 
 A save goes to `step-N.partial`, and one rename commits it.
@@ -77,12 +77,13 @@ class Checkpoints:
             written = dcp.save(
                 state.tensors(), checkpoint_id=partial, process_group=gang.control, no_dist=gang.size == 1
             )
+        objects = state.objects(gang)
         if gang.rank == 0:
             if not all(
                 (partial / name).exists() for name in {at.relative_path for at in written.storage_data.values()}
             ):
                 raise RotaError(f"some workers wrote to another {self.folder}: checkpoints need shared storage")
-            self._commit(partial, manifest, state)
+            self._commit(partial, manifest, objects)
         gang.share(None)
 
     def rescue(self, manifest: Manifest, state: State) -> bool:
@@ -97,11 +98,11 @@ class Checkpoints:
             return False
         with _quietly_alone():
             dcp.save(state.tensors(), checkpoint_id=partial, no_dist=True)
-        self._commit(partial, manifest, state)
+        self._commit(partial, manifest, state.objects())
         return True
 
-    def _commit(self, partial: Path, manifest: Manifest, state: State) -> None:
-        torch.save(state.objects(), partial / "objects.pt")
+    def _commit(self, partial: Path, manifest: Manifest, objects: Mapping[str, Any]) -> None:
+        torch.save(objects, partial / "objects.pt")
         (partial / "rota.json").write_text(json.dumps({"format": FORMAT, **manifest}, indent=2) + "\n")
         for path in (partial / "objects.pt", partial / "rota.json", partial):
             _sync(path)

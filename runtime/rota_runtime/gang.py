@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import numpy.typing as npt
@@ -24,12 +25,24 @@ T = TypeVar("T")
 Floats = npt.NDArray[np.float64]
 
 
+class Holder(Protocol):
+    def let_go(self) -> None:
+        """Drop every reference to the default group."""
+
+
+holders: WeakSet[Holder] = WeakSet()
+"""They let go before a group is destroyed, so that Python's reference is the last. Only that one frees the GIL while it
+waits for gloo's threads, which may need it: were DDP's the last, the process could hang for good.
+"""
+
+
 class Gang:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.rank = 0
         self.size = 1
         self.control: dist.ProcessGroup | None = None
+        holders.add(self)
 
     def join_launched(self, *, needs_group: bool) -> None:
         """Join the processes that torchrun started, through the script's own group if it made one."""
@@ -50,7 +63,7 @@ class Gang:
     def form(self, store: dist.Store, rank: int, size: int, within: timedelta) -> None:
         """Replace the default group. Raises unless all `size` processes turn up in time."""
         previous = self.control  # Its sockets stay open for peers that are still reading its last message.
-        self.disband()
+        disband()
         self._initialise(store=store, rank=rank, world_size=size, timeout=within)
         self._adopt()
         if self.device.type == "cuda":  # NCCL connects at its first call, which should fall within the short timeout.
@@ -59,10 +72,8 @@ class Gang:
         _set_pg_timeout(dist.default_pg_timeout)
         del previous
 
-    def disband(self) -> None:
+    def let_go(self) -> None:
         self.control = None
-        if dist.is_initialized():
-            dist.destroy_process_group()
 
     def share(self, value: T, source: int = 0) -> T:
         """The value that rank `source` passed."""
@@ -103,8 +114,8 @@ class Gang:
         dist.init_process_group("cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo", **options)
         # torch wraps the hook anew for every group, which would pile up over a job's resizes.
         sys.excepthook = hook if isinstance(hook, _Crash) else _Crash(hook)
-        atexit.unregister(_leave_group)
-        atexit.register(_leave_group)
+        atexit.unregister(disband)
+        atexit.register(disband)
 
     def _adopt(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -118,7 +129,7 @@ class _Crash:
         self._show = show
 
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        atexit.unregister(_leave_group)  # NCCL would wait for peers that may be gone.
+        atexit.unregister(disband)  # NCCL would wait for peers that may be gone.
         termination.note_crash()
         self._show(kind, error, trace)
         try:
@@ -127,6 +138,8 @@ class _Crash:
             get_error_handler().record_exception(error)
 
 
-def _leave_group() -> None:
+def disband() -> None:
+    for holder in holders:
+        holder.let_go()
     if dist.is_initialized():
         dist.destroy_process_group()

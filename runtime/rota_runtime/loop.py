@@ -13,7 +13,7 @@ from rota_runtime import environment
 from rota_runtime.balance.balancer import Balancer
 from rota_runtime.balance.meter import Meter
 from rota_runtime.errors import LEFT, RotaError
-from rota_runtime.gang import Floats, Gang
+from rota_runtime.gang import Floats, Gang, disband
 from rota_runtime.log import log
 from rota_runtime.membership import Member, Membership
 from rota_runtime.parallel.engine import Engine
@@ -88,8 +88,8 @@ class Loop:
             self._settle_in()
             self.run.resume()
 
-    def _settle_in(self) -> None:
-        """Start afresh in a new gang."""
+    def _settle_in(self, change: str = "grow") -> None:
+        """Start afresh in a new gang. Founders warm up as newcomers will."""
         if isinstance(self._engine, Replicated):
             self._engine.regroup()
         if self.run.order.global_batch < self._engine.replicas:
@@ -101,7 +101,7 @@ class Loop:
         self._balancer = Balancer(self.run.order.global_batch, self._engine.replicas, enabled=self._balance)
         self._regrouped = True
         self._meter.forget_batches()
-        self.run.progress.forget_speed()
+        self.run.progress.forget_speed(change)
         self.run.progress.slow_workers = []
         self.run.progress.membership = current.number if current else None
 
@@ -146,18 +146,18 @@ class Loop:
             torch.cuda.synchronize()
         began = time.monotonic()
         if not member.belongs_to(membership):
-            self._gang.disband()
+            disband()
             log.info("left the job at step %d", self.run.step)
-            # Others wait for its GPUs, it has nothing to save, and the interpreter's teardown can hang here.
+            # Others wait for its GPUs, and it has nothing to save.
             sys.stdout.flush()
             os._exit(LEFT)
-        grows = not set(membership.pods) <= set(self._pods)
+        change = "shrink" if set(membership.pods) <= set(self._pods) else "grow"
         with self.run.rescuing(True):
             member.enter(membership)
-            if grows:
+            if change == "grow":
                 self.run.hand_over(receiving=False)
-            self._settle_in()
-        self.run.progress.stall_seconds["grow" if grows else "shrink"] = time.monotonic() - began
+            self._settle_in(change)
+        self.run.progress.stall_seconds[change] = time.monotonic() - began
         if self._gang.rank == 0:
             log.info("membership %d: %d processes from step %d", membership.number, self._gang.size, self.run.step)
 

@@ -30,7 +30,9 @@ class Progress(Collector):
         self._device = device
         self._total_steps = total_steps
         self._step_seconds: deque[float] = deque(maxlen=50)
-        self._steps_timed = 0
+        self._first_steps: list[float] = []
+        self._change = "grow"
+        self._warm_up_seconds: dict[str, float] = {}
         self._step_began = time.monotonic()
 
     def serve(self) -> None:
@@ -53,12 +55,17 @@ class Progress(Collector):
         self._step_began = time.monotonic()
 
     def end_step(self) -> None:
-        self._steps_timed += 1
-        if self._steps_timed > _WARM_UP_STEPS:
-            self._step_seconds.append(time.monotonic() - self._step_began)
+        seconds = time.monotonic() - self._step_began
+        if len(self._first_steps) < _WARM_UP_STEPS:
+            self._first_steps.append(seconds)
+            return
+        if not self._step_seconds:
+            self._warm_up_seconds[self._change] = max(sum(self._first_steps) - _WARM_UP_STEPS * seconds, 0)
+        self._step_seconds.append(seconds)
 
-    def forget_speed(self) -> None:
-        self._steps_timed = 0
+    def forget_speed(self, change: str) -> None:
+        """What the first steps take beyond the usual, as in compiling, counts towards that kind of change's stall."""
+        self._change, self._first_steps = change, []
         self._step_seconds.clear()
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -75,9 +82,10 @@ class Progress(Collector):
         ):
             if value is not None:
                 yield GaugeMetricFamily(f"rota_{name}", meaning, value=float(value))
+        stalls = {kind: each + self._warm_up_seconds.get(kind, 0) for kind, each in dict(self.stall_seconds).items()}
         slow = dict.fromkeys(self.slow_workers, 1.0)
         yield _labelled("rota_slow_worker", "Workers that are not worth keeping", "pod", slow)
-        yield _labelled("rota_last_stall_seconds", "Training time last lost to", "kind", dict(self.stall_seconds))
+        yield _labelled("rota_last_stall_seconds", "Training time last lost to", "kind", stalls)
 
 
 def _labelled(name: str, meaning: str, label: str, values: dict[str, float]) -> GaugeMetricFamily:

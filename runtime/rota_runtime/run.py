@@ -130,11 +130,13 @@ class Run:
             raise
 
     def _agree(self) -> None:
-        ours = (self._identity, self.order.seed, self.steps, self.step, self._saved_step, self._checkpoints)
-        identity, seed, self.steps, self.progress.step, self._saved_step, self._checkpoints = self._gang.share(ours)
+        ours = (self._identity, self.order.seed, self.steps, self.step, self._checkpoints)
+        last_save = (self._saved_step, time.monotonic() - self._saved_at)
+        theirs, (self._saved_step, seconds_ago) = self._gang.share((ours, last_save))
+        identity, seed, self.steps, self.progress.step, self._checkpoints = theirs
         self._require_same(identity, "rank 0", "every worker must run the same script on the same data")
         self.order = replace(self.order, seed=seed)
-        self._saved_at = self._saved_at if self._gang.rank == 0 else time.monotonic()
+        self._saved_at = time.monotonic() - seconds_ago
 
     def _load(self, checkpoints: Checkpoints, step: int) -> None:
         manifest, path = checkpoints.manifest(step), checkpoints.path(step)

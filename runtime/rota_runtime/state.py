@@ -49,6 +49,8 @@ class State:
         self._modules = {"model": model} | {f"module{index}": module for index, module in enumerate(modules)}
         self.others = [part for part in parts if not isinstance(part, Optimizer | nn.Module)]
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self._weights = {self._names[id(each)]: each for each in model.parameters() if id(each) in self._names}
+        self._trainable = {name: each.requires_grad for name, each in self._weights.items()}
         self._room: Tensors = {}
         self._room_for = ""
         if not self.optimizers:
@@ -68,24 +70,31 @@ class State:
                         found[f"optimizer{index}/{kind}/{field}/{self._names[id(parameter)]}"] = tensor
         return found
 
-    def objects(self) -> dict[str, Any]:
-        """Everything that is not a tensor of the model's or the optimisers'. The same on every rank."""
+    def objects(self, stages: Gang | None = None) -> dict[str, Any]:
+        """Everything that is not a tensor of the model's or the optimisers'. Pass a gang that may split the model."""
         skipped = ("params", "param_names", *_KERNEL_CHOICES)
         groups = [
             [{key: value for key, value in group.items() if key not in skipped} for group in optimizer.param_groups]
             for optimizer in self.optimizers
         ]
-        return {"groups": groups, "others": [other.state_dict() for other in self.others]}
+        # A script that freezes or thaws a layer at some step does not do so again after that step.
+        switched = {name: not was for name, was in self._trainable.items() if self._weights[name].requires_grad != was}
+        if stages is not None:
+            switched = {name: now for each in stages.gather(switched) for name, now in each.items()}
+        objects = {"groups": groups, "others": [other.state_dict() for other in self.others]}
+        return {**objects, "trainable": switched} if switched else objects
 
     def allocate(self, layout: Layout) -> Tensors:
         """Somewhere to read this process's part of a saved state into. The model's tensors are filled in place."""
         found = self._module_tensors()
-        for key, (shape, dtype) in layout.items():
+        for key, (shape, saved_as) in layout.items():
             if key.startswith("optimizer"):
                 _, kind, _, name = key.split("/", 3)
                 parameter = found.get(f"model/{name}")
                 if parameter is not None:  # Else it is another pipeline stage's.
                     like = kind == "tensor" and shape and shape == parameter.shape
+                    # What had the parameter's precision keeps that, should the script now use another.
+                    dtype = parameter.dtype if like and saved_as == layout[f"model/{name}"][1] else saved_as
                     found[key] = torch.empty_like(parameter, dtype=dtype) if like else torch.empty(shape, dtype=dtype)
         return found
 
@@ -105,6 +114,11 @@ class State:
                     "param_groups": [group | saved for group, saved in zip(fresh, groups, strict=True)],
                 }
             )
+            for parameter, place in zip(_parameters(optimizer), keys, strict=True):
+                if place in fields:
+                    _undo_casts(optimizer.state[parameter], fields[place])
+        for name in objects.get("trainable", {}).keys() & self._weights.keys():
+            self._weights[name].requires_grad_(objects["trainable"][name])
         for other, saved in zip(self.others, objects["others"], strict=True):
             other.load_state_dict(saved)
 
@@ -149,8 +163,20 @@ def _parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
+def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """`load_state_dict` gives all but `step` the parameter's type, which would round float32 master weights."""
+    for field, value in saved.items():
+        cast = loaded.get(field)
+        if field != "step" and isinstance(cast, torch.Tensor) and isinstance(value, torch.Tensor):
+            loaded[field] = cast if cast.dtype == value.dtype else value.to(cast.device)
+
+
 def _as_tensor(field: str, value: object) -> tuple[str, torch.Tensor]:
     if isinstance(value, torch.Tensor):
+        if value.is_sparse:
+            raise RotaError(
+                f"the optimiser's {field} is sparse, which can't be saved: use dense gradients or SparseAdam"
+            )
         return "tensor", value
     if isinstance(value, int | float):
         return "number", torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64)

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rota_runtime import devices
 from rota_runtime.balance.balancer import Balancer
 from rota_runtime.balance.forecast import Timing
 from rota_runtime.balance.meter import Meter
@@ -150,6 +151,23 @@ def test_a_loader_that_keeps_restarting_holds_the_sizes(monkeypatch):
     gang = Simulation(SpeedForecaster, 2, 60, limits=[60, limits[-1]])
     gang.run(10, costs(1, 3))
     assert gang.balancer.sizes == [30, 30]
+
+
+def test_a_worker_that_only_waits_for_a_smaller_batch_is_not_reported():
+    gang = Simulation(SpeedForecaster, 4, 64, limits=[64, 64, 64, -1])
+    gang.run(60, costs(1, 1, 1, 2))
+    assert gang.balancer.slow == []
+
+
+def test_batches_may_grow_again_within_three_steps_of_a_resize(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 1000.0)
+    meter = Meter(torch.device("cpu"))
+    monkeypatch.setattr(devices, "memory", lambda _: Memory(100, 200, 10_000))
+    for _resize in range(2):
+        meter.forget_batches()
+        for _step in range(3):
+            meter.begin(8, timed=True)
+        assert meter.report(8)[1] > 8
 
 
 def test_the_batch_limit_extrapolates_only_what_grows_with_the_batch():

@@ -185,6 +185,32 @@ def test_plain_numbers_in_an_optimisers_state_survive():
         train(steps=4, checkpoint_dir="run", optimizer=FailsAtStepFour)
 
 
+def nadam_state(dtype, steps):
+    """NAdam keeps one float32 number for each parameter, whatever the parameter's type."""
+    location._runs.clear()
+    model = nn.Linear(2, 2, bias=False).to(dtype)
+    job, optimizer = rota.Job(model, 4, checkpoint_dir="run"), torch.optim.NAdam(model.parameters())
+    for batch in job.batches(torch.ones(8, 2, dtype=dtype), steps, optimizer):
+        job.backward(lambda model, rows: model(rows).mean(), batch)
+        optimizer.step()
+    return optimizer.state[model.weight]
+
+
+def test_an_optimisers_state_keeps_its_own_precision_or_follows_the_models():
+    torch.testing.assert_close(nadam_state(torch.bfloat16, 2), nadam_state(torch.bfloat16, 2), atol=0, rtol=0)
+    assert nadam_state(torch.float64, 3)["exp_avg"].dtype is torch.float64
+
+
+def test_a_sparse_state_is_refused_at_the_first_step():
+    model = nn.Embedding(4, 2, sparse=True)
+    job, optimizer = rota.Job(model, 2), torch.optim.SGD(model.parameters(), momentum=0.9)
+    with pytest.raises(rota.RotaError, match="sparse"):
+        for batch in job.batches(torch.arange(4), 5, optimizer):
+            job.backward(lambda model, rows: model(rows).mean(), batch)
+            optimizer.step()
+    assert job.step == 1
+
+
 def test_a_folder_that_cannot_be_written_fails_before_the_first_step():
     with pytest.raises(rota.RotaError, match="can't write checkpoints"):
         train(checkpoint_dir="train.py/below")

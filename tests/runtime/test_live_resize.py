@@ -1,24 +1,29 @@
 """The test plays the operator: it starts pods and publishes memberships, as docs/worker-contract.md says."""
 
+import gc
 import os
 import signal
 import sys
+import time
 import urllib.request
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 from prometheus_client.parser import text_string_to_metric_families
+from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.gangs import exit_codes, finish, free_port, output, wait_for
 from rota_operator.api.names import JOINED
+from rota_runtime import run
 from rota_runtime.checkpoints import Checkpoints
 from rota_runtime.errors import LEFT, STOPPED, RotaError
 from rota_runtime.membership import Member
 from rota_runtime.state import State
-from tests.runtime.training import Training, assert_matches_reference, logged
+from tests.runtime.training import Training, assert_matches_reference, logged, thaw
 
 TRAINING = Training("sgd", steps=120, paced=True)
 
@@ -83,9 +88,8 @@ def saved_steps(workers):
     return Checkpoints(workers.folder / "checkpoints").steps()
 
 
-@pytest.mark.parametrize(("kind", "num_workers"), [("sgd", 0), ("adamw", 1)])
-def test_a_gang_grows_loses_rank_0_and_swaps_a_pod_without_restarting(workers, operator, kind, num_workers):
-    training = TRAINING.but(kind=kind, num_workers=num_workers)
+@pytest.mark.parametrize("training", [TRAINING, TRAINING.but(kind="adamw", num_workers=1, freezing=thaw)])
+def test_a_gang_grows_loses_rank_0_and_swaps_a_pod_without_restarting(workers, operator, training):
     operator.found("a", work=training)
     operator.start("b", 2, training)
     operator.start("c", 2, training)
@@ -227,3 +231,44 @@ def test_the_termination_message_says_that_the_pod_joined_unless_it_crashed(work
     operator.publish("a")
     operator.finish("a")
     assert file.read_text() == message
+
+
+def refuse_to_destroy_a_group_under_ddp():
+    destroy = dist.destroy_process_group
+
+    def checked():
+        if any(type(each) is DistributedDataParallel for each in gc.get_objects()):
+            os._exit(9)
+        destroy()
+
+    dist.destroy_process_group = checked
+    TRAINING()
+
+
+def test_ddp_never_holds_the_last_reference_to_a_group(operator):
+    """Its destructor would wait for gloo's threads with the GIL held, and hang about one shrink in fifty."""
+    operator.found("ab", work=refuse_to_destroy_a_group_under_ddp)
+    operator.resize("a")
+    finish(operator.pods["b"], LEFT)
+    operator.finish("a")
+
+
+def by_the_clock_in_a_file():
+    run.time = SimpleNamespace(time=time.time, monotonic=lambda: Path("clock").stat().st_mtime)
+    TRAINING()
+
+
+def test_the_next_save_is_due_in_time_though_all_who_knew_of_the_last_have_left(workers, operator):
+    def set_clock(seconds):
+        os.utime(workers.folder / "clock", (seconds, seconds))
+
+    (workers.folder / "clock").touch()
+    set_clock(0)
+    operator.found("a", work=by_the_clock_in_a_file)
+    set_clock(200)
+    operator.start("b", work=by_the_clock_in_a_file)
+    operator.resize("ab")
+    operator.resize("b")
+    assert saved_steps(workers) == []
+    set_clock(301)
+    wait_for(lambda: saved_steps(workers), "a save", seconds=60)

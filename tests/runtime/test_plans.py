@@ -18,6 +18,7 @@ from tests.runtime.training import (
     count_tokens,
     dataset,
     logged,
+    thaw,
     token_loss,
 )
 
@@ -85,4 +86,12 @@ def test_changes_of_plan_and_size_leave_the_loss_unchanged(workers, route, kind)
         finish(gang, 0 if last else STOPPED)
         assert logged(workers.folder)[-1]["step"] == 2 * leg - 1
         assert "Warning" not in output(gang)
+    assert_matches_reference(workers.folder, training)
+
+
+@pytest.mark.parametrize("first", [Plan(), Plan(pipeline=3, accumulation=3), Plan(zero=3)])
+def test_layers_that_are_thawed_or_frozen_on_the_way_stay_so_after_a_restart(workers, first):
+    training = Training("adamw", steps=7, freezing=thaw)
+    finish(workers.gang(training.but(plan=first, stop_after=5), 3), STOPPED)
+    finish(workers.gang(training, 2))
     assert_matches_reference(workers.folder, training)

@@ -37,3 +37,23 @@ def test_it_says_whether_it_balances(tmp_path, norm, balance, balances):
     job = rota.Job(norm(2), 4, checkpoint_dir=tmp_path, balance=balance)
     job.batches(torch.ones(8, 2), 1, torch.optim.SGD(job.model.parameters()))
     assert served(job)["rota_balances"] == balances
+
+
+def test_a_stall_counts_what_the_first_steps_took_beyond_the_usual(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    shown = progress.Progress(torch.device("cpu"), 100)
+
+    def stalls_after(*steps):
+        for seconds in steps:
+            shown.begin_step()
+            clock[0] += seconds
+            shown.end_step()
+        (family,) = (each for each in shown.collect() if each.name == "rota_last_stall_seconds")
+        return {sample.labels["kind"]: sample.value for sample in family.samples}
+
+    assert stalls_after(31, 1, 1) == {}
+    shown.forget_speed("grow")
+    shown.stall_seconds["grow"] = 0.5
+    assert stalls_after() == {"grow": 30.5}
+    assert stalls_after(21, 3, 1, 1) == {"grow": 22.5}

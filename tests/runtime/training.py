@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -92,14 +93,30 @@ def sample_order(steps):
     return stream[: steps * GLOBAL_BATCH].reshape(steps, GLOBAL_BATCH).tolist()
 
 
+def thaw(model, step):
+    """Called before the loop with None. Only the last block trains at first, and later all but the middle one."""
+    if step is None:
+        model.requires_grad_(False).blocks[2].requires_grad_(True)
+    elif step == 1:
+        model.requires_grad_(True)
+    elif step == 3:
+        model.blocks[1].requires_grad_(False)
+
+
+def stay(model, step):
+    pass
+
+
 @cache
-def reference(kind, steps):
+def reference(kind, steps, freezing=stay):
     """Each step's loss and gradient norm, and the final model."""
     torch.set_num_threads(1)
     torch.manual_seed(SEED)
     model, samples, history = Model(), dataset(), []
     optimizer, schedule = optimiser_and_schedule(model, kind)
-    for ids in sample_order(steps):
+    freezing(model, None)
+    for step, ids in enumerate(sample_order(steps)):
+        freezing(model, step)
         loss = token_loss(model, torch.utils.data.default_collate([samples[index] for index in ids]))
         loss.backward()
         history.append((loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
@@ -124,6 +141,7 @@ class Training:
     paced: bool = False
     """Until the file `hurry` exists each step is slower than the last, so a busy machine does not run out of steps."""
     seconds_per_sample: float = 0.0
+    freezing: Callable = stay
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -137,6 +155,7 @@ class Training:
         founder = os.environ.get("RANK", "0") == os.environ.get("LOCAL_RANK", "0") == "0"
         torch.manual_seed(SEED if founder and os.environ.get("ROTA_POD_NAME", "a") == "a" else os.getpid())
         model = Model()
+        self.freezing(model, None)
         job = rota.Job(
             model,
             GLOBAL_BATCH,
@@ -149,6 +168,7 @@ class Training:
         for batch in job.batches(dataset(), self.steps, optimizer, schedule, num_workers=self.num_workers):
             if job.step + 1 == self.stop_after and job.rank == job.world_size - 1:
                 os.killpg(0, signal.SIGTERM)
+            self.freezing(model, job.step)
             loss = job.backward(self.loss, batch, weight=count_tokens)
             norm = job.clip_grad_norm_(1.0)
             optimizer.step()
@@ -172,7 +192,7 @@ def logged(folder):
 
 def assert_matches_reference(folder, training, *, repeats=False, vanished=False):
     """Every process saw the reference's losses, and each step's samples were used once, in order."""
-    history, model = reference(training.kind, training.steps)
+    history, model = reference(training.kind, training.steps, training.freezing)
     lines = logged(folder)
     for line in lines:
         loss, norm = history[line["step"]]

@@ -54,7 +54,7 @@ class Balancer:
         self._note_jitter(seconds)
         spread = max(seconds) / min(seconds)
         if self._watching or spread > _HOLDS_BACK:
-            self._judge(forecasts[:, 0])
+            self._judge(forecasts[:, 0], held=self._enabled and limits.min() < 0)
         if self._enabled:
             self._rebalance(forecasts, limits, spread)
 
@@ -98,7 +98,7 @@ class Balancer:
             return curves.trim((best + self._sizes + 1) // 2)
         return best
 
-    def _judge(self, seconds: Floats) -> None:
+    def _judge(self, seconds: Floats, *, held: bool) -> None:
         """A worker is slow if the rest would be faster without it, or it can bear under a quarter of a usual batch."""
         middle = (len(seconds) - 1) // 2
         usual_seconds, usual_size = np.sort(seconds)[middle], np.sort(self._sizes)[-1 - middle]
@@ -106,6 +106,7 @@ class Balancer:
         holds_back = seconds > _HOLDS_BACK * usual_seconds * total / (total - self._sizes)
         # Where time hardly depends on the batch, a small one alone proves nothing.
         self._seen_slow = (seconds > 2 * usual_seconds) | (self._seen_slow & (self._sizes < usual_size))
+        holds_back &= not held  # It may only be waiting for a smaller batch.
         slow = holds_back | (self._seen_slow & (4 * self._sizes < usual_size))
         self._slow_steps = np.clip(self._slow_steps + np.where(slow, 1, -1), 0, 2 * _PATIENCE_STEPS)
         self._watching = bool(slow.any() or self._slow_steps.any() or self._seen_slow.any())

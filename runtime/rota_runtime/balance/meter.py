@@ -94,6 +94,7 @@ class Meter:
             self._forecaster = SaturationForecaster()
             self._in_flight.clear()
         self._largest = self._limit = self._steps = 0
+        self._memory_read_at = -_MEMORY_SECONDS
 
     def _read_memory(self) -> None:
         self._memory_read_at = time.monotonic()

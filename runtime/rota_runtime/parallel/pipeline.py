@@ -144,8 +144,9 @@ class Pipeline:
         return torch.zeros((), device=self._gang.device) if losses is None else losses.detach().sum()
 
     def _schedule(self, micro_batches: list[Any], training: bool) -> ScheduleGPipe | Schedule1F1B:
-        """torch's stages have fixed shapes, so new shapes need a new one; on every replica, since FSDP joins them."""
-        signature = (len(micro_batches), shapes(micro_batches[0]))
+        """torch's stages have fixed shapes and gradients, so a change needs a new one; on every replica, for FSDP."""
+        trainable = [each.requires_grad for each in self.stage.parameters()]
+        signature = (len(micro_batches), shapes(micro_batches[0]), trainable)
         stale = training not in self._schedules or self._schedules[training][0] != signature
         if self._gang.exchange([stale])().any():
             stages = self._mesh.size()

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rota_runtime.gang import Gang
+from rota_runtime.gang import Gang, holders
 from rota_runtime.parallel.engine import Engine, Loss, Outcome, Pass, accumulate, score, weighted
 
 # The mailbox holds these, and then a report for each replica.
@@ -44,11 +44,16 @@ class Replicated(Engine):
         # Reading reports from a GPU's mailbox would stall its queue, so there they go by gloo.
         self._mails_reports = gang.device.type == "cpu"
         self._ddp: DistributedDataParallel | None = None
+        self._parameters: list[nn.Parameter] = []
+        self._trainable: list[bool] = []
+        holders.add(self)
         self.regroup()
 
     def regroup(self) -> None:
         """Follow the gang into its new process group."""
         self.replica, self.replicas = self._gang.rank, self._gang.size
+
+    def let_go(self) -> None:
         if self._ddp is not None:
             self._ddp._remove_autograd_hooks()
         self._ddp = None
@@ -59,6 +64,8 @@ class Replicated(Engine):
     def backward(self, work: Pass) -> Outcome:
         if self.replicas == 1:
             return self._alone(work)
+        if self._trainable != [each.requires_grad for each in self._parameters]:
+            self.let_go()  # DDP would go on summing only the gradients that it began with.
         ddp = self._ddp or self._wrap(work)
         fractions = [weight / (work.total or self._usual_total) for weight in work.weights]
         parts = []
@@ -85,9 +92,9 @@ class Replicated(Engine):
         return Outcome(sum(parts[1:], parts[0]), self._gang.exchange(work.report()))
 
     def _wrap(self, work: Pass) -> DistributedDataParallel:
-        """Done at the first step, so that a script may freeze layers after Job()."""
         self._usual_total = float(self._gang.exchange([sum(work.weights)])().sum()) or 1.0
         self._parameters = list(self.model.parameters())
+        self._trainable = [each.requires_grad for each in self._parameters]
         slots = _REPORTS + (self.replicas * len(work.report()) if self._mails_reports else 0)
         self._ddp = DistributedDataParallel(
             _Scored(self.model, self.device, slots),
