@@ -103,6 +103,10 @@ class Gang:
 
     def broadcast_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Overwrite the tensors with rank 0's, over the device's own links wherever each is kept."""
+        ours = [tensor.dtype for tensor in tensors]
+        for theirs, own in zip(self.share(ours), ours, strict=False):
+            if theirs != own:  # The bytes of bfloat16 would pass for float16.
+                raise RotaError(f"rank 0 has weights in {theirs}, and this process in {own}: use one type on every GPU")
         for tensor in tensors if self.size > 1 else ():
             carried = tensor.detach().to(self.device).contiguous()
             dist.broadcast(carried, src=0)

@@ -1,5 +1,6 @@
 """What would be silently wrong must fail, in words."""
 
+import os
 from functools import partial
 
 import pytest
@@ -139,3 +140,13 @@ def test_a_batch_is_cut_by_samples_or_not_at_all():
     assert (first["pair"][0].tolist(), second["pair"][1], second["scale"]) == ([0, 1, 2], ["d", "e"], 2.0)
     with pytest.raises(rota.RotaError, match=r"Tensor\[1, 40\]"):
         split({"packed": torch.zeros(1, 40)}, 5, 2)
+
+
+def choose_a_precision_by_the_gpu():
+    rota.Job(nn.Linear(2, 2).to(torch.float16 if os.environ["RANK"] == "1" else torch.bfloat16), 4)
+
+
+def test_workers_whose_weights_differ_in_type_are_refused(workers):
+    gang = workers.gang(choose_a_precision_by_the_gpu, 2)
+    assert exit_codes(gang)[1] == 1
+    assert "rank 0 has weights in torch.bfloat16, and this process in torch.float16" in output(gang)
