@@ -14,6 +14,8 @@ from rota_scheduler.snapshot import Job, Snapshot
 from rota_scheduler.valuation import Appraisal
 
 MAX_PASSES = 4
+MAX_MIXING_PASSES = 8
+"""Each pass offers mixes only of what the one before it left over, so they take longer to settle."""
 MAX_REPLANNED_JOBS = 1000
 
 
@@ -23,7 +25,7 @@ def plan(snapshot: Snapshot, policy: Policy | None = None) -> Plan:
     Where nodes or other queues got in the solver's way, a second look may find something better. That is taken now, on
     paper, so that no job is restarted for it in the next cycle.
     """
-    for _ in range(MAX_PASSES):
+    for _ in range(MAX_MIXING_PASSES if any(job.mixed_types for job in snapshot.jobs) else MAX_PASSES):
         schedule = _schedule(snapshot, policy)
         result = report(schedule, snapshot.explain)
         if schedule.menu.occupancy.in_use:
@@ -60,7 +62,7 @@ def _with_leftovers(schedule: Schedule) -> Menu | None:
     if not menu.mixer.willing:
         return None
     leftover = menu.fleet.by_pool(np.maximum(layout.room.free, 0) * ~layout.closed[0])
-    jobs = menu.mixer.willing
+    jobs = [job for job in menu.mixer.willing if not schedule.appraisal.advisor.keeps_unmixed(job, layout.row[job])]
     rows = layout.row[jobs]
     spanning = menu.mixer.from_leftovers(leftover, jobs, menu.gpus_by_pool(rows), np.append(menu.rows.rate, 0)[rows])
     return menu.extended(spanning) if len(spanning) else None

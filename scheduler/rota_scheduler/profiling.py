@@ -12,10 +12,11 @@ import numpy as np
 
 from rota_scheduler.arrays import Floats, Ints
 from rota_scheduler.candidates.menu import Menu
+from rota_scheduler.candidates.table import MIXED_POOL
 from rota_scheduler.gpu_names import matches
 from rota_scheduler.placement.layout import Layout
 from rota_scheduler.snapshot import Job, JobClass
-from rota_scheduler.terms import Cause
+from rota_scheduler.terms import MIXED, Cause
 
 BUDGET_SECONDS = 1800.0
 """No trial starts once the job has had as much GPU time as this long at its largest size."""
@@ -61,6 +62,14 @@ class Advisor:
     def is_trial(self, job: int, row: int) -> bool:
         return row in self._rows.get(job, ())
 
+    def keeps_unmixed(self, at: int, row: int) -> bool:
+        """Mixes are priced from single types. So a job that has one gets no mix before or between its trials."""
+        job = self._menu.jobs[at]
+        if row < 0 or self._menu.rows.pool[row] == MIXED_POOL or not (job.reports_progress and _may_profile(job)):
+            return False
+        settling = bool(job.current and job.steps_done) and not _is_mixed(job) and job.running_seconds < SETTLE_SECONDS
+        return self.is_trial(at, row) or (_has_budget(job) and (settling or not job.measured))
+
     def _choose_one(self, alike: list[int]) -> None:
         """One job of a profile is measured for all."""
         menu = self._menu
@@ -75,16 +84,16 @@ class Advisor:
     def _on_trial(self, at: int) -> bool:
         job = self._menu.jobs[at]
         begun = job.current is not None and job.current.cause is Cause.PROFILING and self._menu.current_row[at] >= 0
-        return begun and job.running_seconds < TRIAL_SECONDS and not _is_measured(job)
+        return begun and job.running_seconds < TRIAL_SECONDS and not (_is_measured(job) or _is_mixed(job))
 
     def _is_ready(self, at: int) -> bool:
-        """It has budget left and is new, or has shown that running it somewhere yields a speed."""
+        """It has budget left and is new, or has shown that running it somewhere yields a speed, or is on a mix."""
         job = self._menu.jobs[at]
-        if job.gpu_seconds >= BUDGET_SECONDS * job.gpus.largest or self._menu.standing.pinned[at]:
+        if not _has_budget(job) or self._menu.standing.pinned[at]:
             return False
         if job.current is None:
             return not job.gpu_seconds
-        if not job.steps_done or not _is_measured(job):
+        if not job.steps_done or not (_is_measured(job) or _is_mixed(job)):
             return False
         if job.running_seconds < SETTLE_SECONDS:
             self.replan_seconds.append(SETTLE_SECONDS - job.running_seconds)
@@ -114,14 +123,14 @@ class Advisor:
             if self._pays(row, self._ready[at]) and (spots := layout.find(row)):
                 self._standing.room.take(menu.needs.all[menu.need[row]], spots)
                 self._favour(at, row)
-                if not menu.jobs[at].measured:
+                if not (menu.jobs[at].measured or menu.jobs[at].current):
                     self._rows[at] = set(every.tolist())
                 return
 
     def _favour(self, at: int, row: int) -> None:
         """A job's first trial gives way to any larger size, and a waiting job passes nobody on the worth of one."""
         job, gpus, over = self._menu.jobs[at], self._menu.rows.gpus, self._menu.rows_of(at)
-        if not job.measured or not job.current:
+        if not job.current or not (job.measured or _is_mixed(job)):
             over = over[gpus[over] <= gpus[row]]
         self._values[row] = MARGIN * self._values[over].max()
         self._rows[at] = {int(row)}
@@ -150,10 +159,14 @@ class Advisor:
     def _pays(self, row: int, alike: list[int]) -> bool:
         menu, table = self._menu, self._menu.rows
         at = table.job[row]
-        if not menu.speed_known[at]:
-            return True
-        measuring = FEW_STEPS / table.rate[row]
         steps = sum(menu.jobs[each].steps_remaining or np.inf for each in alike)
+        if not menu.speed_known[at]:
+            job = menu.jobs[at]
+            # Leaving a mix costs a stall, and only the job's pace so far says how long it has left.
+            return not (job.current and _is_mixed(job)) or bool(
+                steps * job.gpu_seconds >= PAYBACK * menu.restart[at] * job.steps_done * job.current.gpus
+            )
+        measuring = FEW_STEPS / table.rate[row]
         left = steps / table.rate[menu.rows_of(at)].max()
         return bool(measuring < TRIAL_SECONDS / 2 and left >= PAYBACK * (menu.restart[at] + measuring))
 
@@ -161,6 +174,14 @@ class Advisor:
 def _may_profile(job: Job) -> bool:
     """A Guaranteed job could fall below its promised speed in a trial."""
     return job.resumable and not job.throughput and job.job_class is not JobClass.GUARANTEED and job.gpus.min > 0
+
+
+def _has_budget(job: Job) -> bool:
+    return job.gpu_seconds < BUDGET_SECONDS * job.gpus.largest
+
+
+def _is_mixed(job: Job) -> bool:
+    return job.current is not None and job.current.gpu_type == MIXED
 
 
 def _is_measured(job: Job) -> bool:

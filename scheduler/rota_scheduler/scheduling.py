@@ -49,9 +49,9 @@ class Schedule:
 
     @property
     def final(self) -> bool:
-        """Whether planning again from here is sure to change nothing."""
+        """Whether planning again from here is sure to change nothing. Any change may leave room for another mix."""
         changed = self.layout.spots or (self.menu.standing.assigned & (self.layout.row < 0)).any()
-        return not changed or (self._straight and not self._contested and not self.base.spots)
+        return not changed or (self._straight and not (self._contested or self.base.spots or self.menu.mixer.willing))
 
     @property
     def gap(self) -> float:

@@ -163,6 +163,14 @@ class Throughput(Record, frozen=True):
     cpus_per_gpu: Amount | None = None
 
 
+class MixSpeed(Record, frozen=True):
+    """The whole job's measured speed on GPUs of several types."""
+
+    gpus: dict[str, Degree]
+    """By type, as nodes name it."""
+    steps_per_second: Speed
+
+
 class GpuRange(Record, frozen=True):
     min: Count = 1
     max: Count | None = None
@@ -251,6 +259,7 @@ class Job(Record, frozen=True):
     steps_remaining: Amount | None = None
     throughput: tuple[Throughput, ...] = ()
     measured: tuple[Throughput, ...] = ()
+    mixes: tuple[MixSpeed, ...] = ()
     profile: str | None = None
     """Jobs of one profile run alike."""
     model: ModelShape | None = None

@@ -191,3 +191,25 @@ def test_a_mixed_job_that_does_not_balance_gives_up_the_gpu_that_sets_its_pace(w
     assert world.status("bert")["assignment"]["gpuType"] == gpu_type
     world.report = lambda _: None
     world.assert_still()
+
+
+def test_a_mix_that_proves_slow_is_recorded_and_left_for_good(world):
+    world.nodes("A100", 1, 1)
+    world.nodes("V100", 1, 1)
+    speeds = {("A100", 1): 3, ("A100", 2): 6, ("V100", 1): 2, ("V100", 2): 4}
+    world.start(job("bert", (1, 2), speeds=speeds, steps=10**7, mixedGpuTypes=True))
+    train(world, 600, {"mixed": 0.5, "A100": 3})
+    (profile,) = profiles(world).values()
+    assert profile["spec"]["mixes"] == [{"gpus": {"A100": 1, "V100": 1}, "stepsPerSecond": 1}]
+    assert (world.status("bert")["assignment"]["gpuType"], world.status("bert")["attempt"]) == ("A100", 2)
+
+
+def test_a_mix_is_not_judged_before_its_workers_can_have_balanced_their_batch(world):
+    world.nodes("A100", 1, 1)
+    world.nodes("V100", 1, 1)
+    speeds = {("A100", 1): 3, ("A100", 2): 6, ("V100", 1): 2, ("V100", 2): 4}
+    world.start(job("bert", (1, 2), speeds=speeds, steps=10**7, mixedGpuTypes=True))
+    for steps in range(1, 10):
+        world.report = lambda _, steps=steps: f"rota_steps_completed {steps}\nrota_steps_per_second 0.1"
+        world.wait(10)
+    assert world.status("bert")["assignment"]["gpuType"] == "mixed"

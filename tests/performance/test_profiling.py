@@ -4,8 +4,9 @@ from msgspec.structs import replace
 from rota_scheduler.planner import plan
 from rota_scheduler.profiling import BUDGET_SECONDS, TRIAL_SECONDS
 from rota_scheduler.snapshot import JobClass, ModelShape, PolicyName, Queue, Technique, Throughput
-from rota_scheduler.terms import Cause
+from rota_scheduler.terms import MIXED, Cause
 from tests.planner.scenarios import check, fed_back, job, nodes, settled, snapshot, work
+from tests.planner.test_mixed import BOTH, cluster, live
 from tests.planner.test_properties import lived_in
 
 CLUSTER = nodes(2) + nodes(2, gpu_type="V100")
@@ -28,7 +29,7 @@ def history(given, speed=faster_on_v100, rounds=8, seconds=60):
         given, jobs = fed_back(given, result), []
         assert work(plan(given)) == work(result)
         for each in given.jobs:
-            if (now := each.current) and speed(now):
+            if (now := each.current) and now.gpu_type != MIXED and speed(now):
                 row = Throughput(now.gpu_type, now.gpus, speed(now), plan=now.plan)
                 rows.setdefault(each.profile or each.name, {})[now.gpu_type, now.gpus] = row
         for each in given.jobs:
@@ -139,6 +140,36 @@ def test_in_random_clusters_plans_with_trials_are_sound_and_stand():
         jobs = tuple(replace(each, throughput=(), reports_progress=True) for each in given.jobs)
         found += trials(history(replace(given, jobs=jobs), lambda now: len(now.gpu_type) * now.gpus**0.8, rounds=3))
     assert len(found) > 5
+
+
+def by_worker(v100):
+    return lambda now: sum(worker.gpus * (v100 if worker.gpu_type == "V100" else 1) for worker in now.workers)
+
+
+@pytest.mark.parametrize("start", [(), BOTH])
+@pytest.mark.parametrize(("v100", "last"), [(0.05, ("A100", 8)), (0.8, (MIXED, 16))])
+def test_a_job_that_may_mix_types_is_measured_on_each_and_mixes_them_if_that_pays(start, v100, last):
+    mixing = live(*start, throughput=(), reports_progress=True)
+    plans = history(snapshot(cluster(2, 2), [mixing]), by_worker(v100))
+    assert trials(plans) == [("m", "A100", 8), ("m", "A100", 4), ("m", "V100", 4)]
+    ran = [(result.assignments["m"].gpu_type, result.assignments["m"].gpus) for result in plans]
+    assert ran[bool(start) :][:4] == [("A100", 8), ("A100", 4), ("V100", 4), last] and ran[-1] == last
+
+
+def test_a_job_that_is_measured_quickly_gets_no_mix_between_its_trials():
+    plans = history(snapshot(cluster(2, 2), [live(throughput=(), reports_progress=True)]), by_worker(0.05), seconds=6)
+    assert len(trials(plans)) == 3 and all(result.assignments["m"].gpu_type != MIXED for result in plans)
+
+
+def test_a_job_that_fits_no_single_type_gets_a_mix_unmeasured():
+    plans = history(snapshot(cluster(1, 1), [unknown(gpus=8, mixed_types=True)]), by_worker(1))
+    assert not trials(plans) and all(result.assignments["a"].gpu_type == MIXED for result in plans)
+
+
+def test_a_job_that_is_about_to_end_on_a_mix_is_left_there():
+    clocks = {"running_seconds": 100, "gpu_seconds": 1600, "steps_done": 1000, "steps_remaining": 1000}
+    ending = live(*BOTH, throughput=(), reports_progress=True, **clocks)
+    assert settled(snapshot(cluster(2, 2), [ending])).assignments["m"].same_work(ending.current)
 
 
 def test_an_empty_cluster_is_no_trouble():

@@ -1,12 +1,17 @@
 """Running jobs that span GPU types: what a change costs them, and which changes they make."""
 
+import random
+
 import pytest
+from msgspec.structs import replace
 
 from rota_scheduler.candidates.menu import Menu
-from rota_scheduler.snapshot import JobClass, Stalls, Throughput
+from rota_scheduler.planner import plan
+from rota_scheduler.snapshot import JobClass, MixSpeed, PolicyName, Stalls, Throughput
 from rota_scheduler.terms import MIXED, Assignment, Worker
 
 from .scenarios import job, nodes, settled, snapshot
+from .test_properties import lived_in
 
 STALLS = Stalls(restart=300, grow=2, shrink=1)
 BOTH = ("a100-0", "a100-1", "v100-0", "v100-1")
@@ -60,3 +65,37 @@ def test_a_newcomer_keeps_off_the_pods_that_a_mixed_job_keeps():
 def test_a_mixed_job_swaps_slow_gpus_for_fast_ones_that_come_free():
     kept = hosts(settled(snapshot(cluster(3, 2), [live(*BOTH)])))
     assert kept > {"a100-0", "a100-1", "a100-2"} and len(kept) == 4
+
+
+@pytest.mark.parametrize("policy", PolicyName)
+def test_a_mix_that_proves_slower_than_one_type_gives_way_for_good(policy):
+    slow = live(*BOTH, mixes=(MixSpeed({"A100": 8, "V100": 8}, 3),))
+    assert hosts(settled(snapshot(cluster(2, 2), [slow], policy=policy))) <= {"a100-0", "a100-1"}
+
+
+def test_a_mix_is_priced_by_its_own_measurement_before_that_of_others():
+    mixes = (MixSpeed({"A100": 8, "V100": 8}, 11), MixSpeed({"A100": 8, "V100": 4}, 3))
+    result = settled(snapshot(cluster(2, 2), [live("a100-0", "a100-1", "v100-0", mixes=mixes)]))
+    assert (hosts(result), result.assignments["m"].steps_per_second) == (set(BOTH), pytest.approx(11))
+
+
+@pytest.mark.parametrize("gpus", [{"A100": 8, "T4": 4}, {"A100": 8, "gone": 4}, {"A100": 65_536, "V100": 65_536}, {}])
+def test_a_slow_mix_of_other_gpus_is_not_held_against_this_one(gpus):
+    mixing = live(*BOTH, mixes=(MixSpeed(gpus, 0),))
+    assert hosts(plan(snapshot(cluster(2, 2) + nodes(1, 1, "T4"), [mixing]))) == set(BOTH)
+
+
+@pytest.mark.parametrize("seed", [*range(20), 83, 333])
+def test_in_random_clusters_plans_with_mixes_stand(seed):
+    draw, given = random.Random(seed), lived_in(seed, queued=seed % 2)
+    jobs = tuple(
+        replace(
+            each,
+            mixed_types=draw.random() < 0.6,
+            live_resize=each.resumable and draw.random() < 0.7,
+            stalls=Stalls(60, 2, 1),
+        )
+        for each in given.jobs
+        if draw.random() < 0.5
+    )
+    settled(replace(given, jobs=jobs))

@@ -48,6 +48,13 @@ class Throughput(Configuration):
     """CPU cores for each GPU, where the speed depends on them."""
 
 
+class MixSpeed(Model):
+    gpus: Annotated[dict[str, Degree], Field(max_length=256)]
+    """The job's GPUs, by type."""
+    steps_per_second: Speed
+    """Optimiser steps a second of the whole job."""
+
+
 class Stalls(Model):
     """Seconds without progress that a change costs."""
 

@@ -18,12 +18,13 @@ from rota_operator.api.base import (
     Weight,
     rules,
 )
-from rota_operator.api.configuration import SharedSpeed, Stalls, Throughput
+from rota_operator.api.configuration import MixSpeed, SharedSpeed, Stalls, Throughput
 from rota_operator.api.job_spec import TrainingJobSpec
 from rota_operator.api.job_status import TrainingJobStatus
 from rota_scheduler.snapshot import PolicyName
 
 MAX_MEASUREMENTS = 256
+MAX_MIXES = 32
 MAX_SHARED_SPEEDS = 64
 GpusByType = Annotated[dict[str, Count], Field(max_length=64)]
 Bandwidth = Annotated[float, Field(ge=1e-3, le=1e6)]
@@ -198,6 +199,8 @@ class Probe(Model):
 class ThroughputProfileSpec(Model):
     measured: Annotated[tuple[Throughput, ...], Field(max_length=MAX_MEASUREMENTS)] = ()
     """The latest speed in each configuration, oldest first."""
+    mixes: Annotated[tuple[MixSpeed, ...], Field(max_length=MAX_MIXES)] = ()
+    """The latest speed on each mix of GPU types, oldest first. Remove one to have it tried again."""
     stalls: Stalls | None = None
     """What changes have cost these jobs."""
     gpu_memory_mib: Amount | None = Field(default=None, alias="gpuMemoryMiB")

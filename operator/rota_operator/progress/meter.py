@@ -27,6 +27,8 @@ class Meter:
     """When this attempt's speed last went into the profile."""
     latest: Reading | None = None
     speed: float | None = None
+    steps_seen: float = 0.0
+    """Since the first reading of these workers."""
     membership: float | None = None
     """The one that the workers last reported in force."""
     partners: tuple[str, ...] = ()
@@ -42,9 +44,11 @@ class Meter:
         if last is None or last.attempt != reading.attempt:
             self._before = (last, self.speed) if last and self.speed else None
             self._anchor = self.speed = self.learned_at = None
+            self.steps_seen = 0.0
         elif reading.steps < last.steps:
             self._anchor = None
         elif reading.steps > last.steps:
+            self.steps_seen += reading.steps - last.steps
             self.speed = reported_speed or self._counted(reading) or self.speed
 
     def restart_stall(self, stopped_at: datetime) -> float | None:

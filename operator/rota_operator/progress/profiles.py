@@ -8,10 +8,11 @@ from itertools import islice
 from msgspec.structs import replace
 
 from rota_operator.api.base import Json
-from rota_operator.api.configuration import SharedSpeed, Stalls, Throughput
+from rota_operator.api.configuration import MixSpeed, SharedSpeed, Stalls, Throughput
 from rota_operator.api.job_spec import Sharing
 from rota_operator.api.resources import (
     MAX_MEASUREMENTS,
+    MAX_MIXES,
     MAX_SHARED_SPEEDS,
     Probe,
     ThroughputProfile,
@@ -37,6 +38,7 @@ class _Unsaved:
     job: Job
     """The first that had news."""
     measured: list[Throughput] = field(default_factory=list)
+    mixes: list[MixSpeed] = field(default_factory=list)
     stalls: dict[str, float] = field(default_factory=dict)
     shared_speeds: list[SharedSpeed] = field(default_factory=list)
     fields: Json = field(default_factory=dict)
@@ -67,8 +69,13 @@ class Profiles:
         known = (
             next((each for each in stored.spec.measured if _setting(each) == _setting(row)), None) if stored else None
         )
-        if known is None or abs(row.steps_per_second - known.steps_per_second) > NOTICEABLE * known.steps_per_second:
+        if _is_news(row, known):
             self._pending(job).measured.append(row)
+
+    def record_mix(self, job: Job, mix: MixSpeed) -> None:
+        stored = self._view.profiles.get(job.profile_key)
+        if _is_news(mix, next((each for each in stored.spec.mixes if each.gpus == mix.gpus), None) if stored else None):
+            self._pending(job).mixes.append(mix)
 
     def record_stall(self, job: Job, kind: str, seconds: float) -> None:
         self._pending(job).stalls[kind] = seconds
@@ -118,6 +125,11 @@ class Profiles:
             rows[_setting(row)] = row
         spec: Json = {"measured": [row.to_json() for row in rows.values()][-MAX_MEASUREMENTS:]}
         spec |= news.fields
+        if news.mixes:
+            mixes = list(old.mixes)
+            for mix in news.mixes:
+                mixes = [*(each for each in mixes if each.gpus != mix.gpus), mix]
+            spec["mixes"] = [each.to_json() for each in mixes[-MAX_MIXES:]]
         if news.shared_speeds:
             latest = {(each.gpu_type, each.partners): each for each in (*old.shared_speeds, *news.shared_speeds)}
             spec["sharedSpeeds"] = [each.to_json() for each in latest.values()][-MAX_SHARED_SPEEDS:]
@@ -138,6 +150,7 @@ class Profiles:
         if key not in self._for_planner or self._for_planner[key][0] is not spec:
             measured = tuple(to_planner(row, snapshot.Throughput) for row in spec.measured)
             facts: Json = {"measured": measured, "stalls": spec.stalls and to_planner(spec.stalls, snapshot.Stalls)}
+            facts["mixes"] = tuple(to_planner(mix, snapshot.MixSpeed) for mix in spec.mixes)
             self._for_planner[key] = (spec, facts | ({"reports_progress": True} if measured else {}))
         return self._for_planner[key][1]
 
@@ -155,6 +168,10 @@ def blended(old: Stalls | None, news: dict[str, float]) -> Stalls:
     """Halfway to each new figure, so that one slow image pull is soon forgotten."""
     known = old.to_json() if old else {}
     return Stalls(**known | {kind: round((known.get(kind, new) + new) / 2, 2) for kind, new in news.items()})
+
+
+def _is_news(new: Throughput | MixSpeed, known: Throughput | MixSpeed | None) -> bool:
+    return known is None or abs(new.steps_per_second - known.steps_per_second) > NOTICEABLE * known.steps_per_second
 
 
 def _setting(row: Throughput) -> tuple[object, ...]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import heapq
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 
 from rota_operator import metrics
-from rota_operator.api.configuration import Throughput
+from rota_operator.api.configuration import MixSpeed, Throughput
 from rota_operator.api.job_status import Ending, Progress
 from rota_operator.clock import Clock, after, since
 from rota_operator.jobs.memory import is_plain, memory_digest
@@ -24,6 +25,8 @@ CONFIRM_SECONDS = 0.5
 """Between readings, while a live resize waits for the workers' word."""
 READINGS_BETWEEN_UPDATES = 6
 """Of a profile by one attempt: each update costs a write and a plan."""
+BALANCING_STEPS = 50
+"""A mix is judged only after so many steps: its first ones are slow, until the workers have balanced their batch."""
 _RESTARTS = (Ending.RESIZED, Ending.MOVED, Ending.REPLANNED)
 
 
@@ -98,7 +101,11 @@ class Tracker:
         meter.learned_at = now
         if meter.partners:
             self._profiles.record_shared_speed(job, assignment.gpu_type, meter.partners, meter.speed)
-        elif assignment.gpus and assignment.gpu_type != MIXED:
+        elif assignment.gpu_type == MIXED:
+            gpus = sum((Counter({worker.gpu_type: worker.gpus}) for worker in assignment.workers), Counter[str]())
+            if meter.steps_seen >= BALANCING_STEPS:
+                self._profiles.record_mix(job, MixSpeed(gpus=gpus, steps_per_second=_three_digits(meter.speed)))
+        elif assignment.gpus:
             row = Throughput(
                 gpu_type=assignment.gpu_type,
                 gpus=assignment.gpus,

@@ -11,7 +11,7 @@ from rota_scheduler.candidates.table import MIXED_POOL, Candidates
 from rota_scheduler.candidates.variants import Parts, Variants
 from rota_scheduler.fleet import Fleet
 from rota_scheduler.performance.plans import modelled_speed
-from rota_scheduler.performance.speeds import Speeds
+from rota_scheduler.performance.speeds import SLOWEST, Speeds
 from rota_scheduler.snapshot import Job
 from rota_scheduler.terms import MIXED
 
@@ -25,6 +25,7 @@ class Mixer:
     def __init__(self, jobs: Sequence[Job], fleet: Fleet, speeds: Speeds, variants: Variants) -> None:
         self._jobs, self._fleet, self._speeds, self._variants = jobs, fleet, speeds, variants
         self.willing = [at for at, job in enumerate(jobs) if job.mixed_types and _can_span(job)]
+        self._measured: dict[int, list[tuple[Ints, float]]] = {}
 
     def again(self, job: int, by_pool: Ints) -> Candidates:
         """The split that a job has now, if it is still allowed."""
@@ -73,6 +74,22 @@ class Mixer:
         return speed
 
     def _rate(self, at: int, by_pool: Ints) -> float:
+        """The estimate, cut to the mix's own measurement, or else as far as the worst mix of these types fell short."""
+        if at not in self._measured:
+            self._measured[at] = list(self._efficiencies(at))
+        own = [part for split, part in self._measured[at] if (split == by_pool).all()]
+        alike = [part for split, part in self._measured[at] if by_pool[split > 0].all()]
+        return self._estimate(at, by_pool) * min([1.0, *(own or alike)])
+
+    def _efficiencies(self, at: int) -> Iterator[tuple[Ints, float]]:
+        """Measured over estimated speed. With no speed on a single type, estimates have no unit to compare in."""
+        job = self._jobs[at]
+        for mix in job.mixes if job.model or self._speeds.known[at] else ():
+            split = ints(mix.gpus.get(name, 0) for name in self._fleet.pool_names)
+            if 0 < split.sum() == sum(mix.gpus.values()) <= job.gpus.largest and (hoped := self._estimate(at, split)):
+                yield split, max(mix.steps_per_second, SLOWEST) / hoped
+
+    def _estimate(self, at: int, by_pool: Ints) -> float:
         """Balanced: the sum over types of gpus_t * speed_t(n) / n. With equal batches: the least speed_t(n)."""
         size = int(by_pool.sum())
         speed = self._speeds_at(at, size)

@@ -50,7 +50,13 @@ def _choose(problem: Problem, rates: Floats, events: Ints) -> Ints:
     wishes: list[list[int]] = [[] for _ in range(count)]
     for row in offered[np.lexsort((table.gpus[offered], -rates[offered]))].tolist():
         wishes[table.job[row]].append(row)
-    capacity = problem.capacity - held_gpus(problem, table.current & (table.pool == MIXED_POOL))
+    mixes = table.current & (table.pool == MIXED_POOL)
+    capacity = problem.capacity - held_gpus(problem, mixes)
+    for mix in np.flatnonzero(mixes & (table.gpus > 1)).tolist():
+        # A mix is set aside for its job, so the job's other candidates need only what they add to it.
+        held = [*held_gpus(problem, np.array([mix])).tolist(), 0]
+        for row in wishes[table.job[mix]]:
+            gpus[row] = max(gpus[row] - held[pool[row]], 0)
     current = np.full(count, NONE)
     current[table.job[table.current]] = np.flatnonzero(table.current)
 

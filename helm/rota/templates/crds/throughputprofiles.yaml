@@ -119,6 +119,29 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              mixes:
+                description: The latest speed on each mix of GPU types, oldest first. Remove one to have it tried again.
+                items:
+                  properties:
+                    gpus:
+                      additionalProperties:
+                        maximum: 65536
+                        minimum: 1
+                        type: integer
+                      description: The job's GPUs, by type.
+                      maxProperties: 256
+                      type: object
+                    stepsPerSecond:
+                      description: Optimiser steps a second of the whole job.
+                      maximum: 1000000000
+                      minimum: 0
+                      type: number
+                  required:
+                  - gpus
+                  - stepsPerSecond
+                  type: object
+                maxItems: 32
+                type: array
               stalls:
                 description: What changes have cost these jobs.
                 properties:
