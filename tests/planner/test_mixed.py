@@ -56,9 +56,10 @@ def test_leaving_a_mix_is_live_if_a_pod_stays(target, fields, stall):
     assert rows.stall[(rows.pool == pool) & (rows.gpus == target[1])].tolist() == [stall]
 
 
-def test_a_newcomer_keeps_off_the_pods_that_a_mixed_job_keeps():
+def test_a_job_that_moves_keeps_off_the_pods_that_a_mixed_job_keeps():
     mixed = live("a100-0", "v100-0", job_class=JobClass.OPPORTUNISTIC)
-    result = settled(snapshot(cluster(3, 2), [mixed, job("new", 4, gpu_types=("A100",))]))
+    moving = job("moving", 4, on={"spot-0": 4}, gpu_types=("A100",))
+    result = settled(snapshot(cluster(2, 2) + nodes(1, 4, prefix="spot", leaving=True), [mixed, moving]))
     assert hosts(result) > {"a100-0", "v100-0"}
 
 
