@@ -87,6 +87,7 @@ STAND_INS = {
     r"kubectl .* logs deployment/": has_container,
     # They would disturb the other tests, or find nothing on a sound cluster.
     r"kubectl (-n \S+ )?(patch|delete) ": lambda line: f"{line} --dry-run=server",
+    r"kubectl drain ": lambda line: line.replace("NODE", "--selector=no-such-label"),
     r".* \| grep ": lambda line: f"{line.partition(' | grep ')[0]} > /dev/null",
     r"rota sandbox up": lambda line: f"trap 'rota sandbox down' EXIT; {line}",
 }
