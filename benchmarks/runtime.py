@@ -29,7 +29,7 @@ def time_steps() -> None:
         "runtime": training_steps.runtime_step(GLOBAL_BATCH)[0],
         "byTokens": training_steps.runtime_step(GLOBAL_BATCH, by_tokens=True)[0],
     }
-    for seconds in list(training_steps.take_turns(steps, rounds=42))[2:]:
+    for seconds in list(training_steps.take_turns(steps, rounds=152, block=2))[2:]:
         if dist.get_rank() == 0:
             append_line(Path("rounds.jsonl"), **seconds)
 

@@ -83,7 +83,7 @@ def contend() -> None:
 
     with ExitStack() as stack:
         rivals = Rivals(stack)
-        alike = list(training_steps.take_turns(steps, rounds=42))[2:]
+        alike = list(training_steps.take_turns(steps, rounds=202, block=2))[2:]
         moved, settling = [], []
         for _ in range(TRIALS):
             before_spike = job.batch_sizes[1]
