@@ -89,12 +89,13 @@ class State:
         found = self._module_tensors()
         for key, (shape, saved_as) in layout.items():
             if key.startswith("optimizer"):
-                _, kind, _, name = key.split("/", 3)
+                _, kind, field, name = key.split("/", 3)
                 parameter = found.get(f"model/{name}")
                 if parameter is not None:  # Else it is another pipeline stage's.
                     like = kind == "tensor" and shape and shape == parameter.shape
                     # What had the parameter's precision keeps that, should the script now use another.
-                    dtype = parameter.dtype if like and saved_as == layout[f"model/{name}"][1] else saved_as
+                    follows = kind == "tensor" and field != "step" and saved_as == layout[f"model/{name}"][1]
+                    dtype = parameter.dtype if follows else saved_as
                     found[key] = torch.empty_like(parameter, dtype=dtype) if like else torch.empty(shape, dtype=dtype)
         return found
 

@@ -188,10 +188,12 @@ def test_plain_numbers_in_an_optimisers_state_survive():
 def nadam_state(dtype, steps):
     """NAdam keeps one float32 number for each parameter, whatever the parameter's type."""
     location._runs.clear()
-    model = nn.Linear(2, 2, bias=False).to(dtype)
+    model = nn.Linear(2, 2, bias=False)
+    model.scale = nn.Parameter(torch.ones(()))
+    model.to(dtype)
     job, optimizer = rota.Job(model, 4, checkpoint_dir="run"), torch.optim.NAdam(model.parameters())
     for batch in job.batches(torch.ones(8, 2, dtype=dtype), steps, optimizer):
-        job.backward(lambda model, rows: model(rows).mean(), batch)
+        job.backward(lambda model, rows: model(rows).mean() * model.scale, batch)
         optimizer.step()
     return optimizer.state[model.weight]
 

@@ -88,7 +88,9 @@ def saved_steps(workers):
     return Checkpoints(workers.folder / "checkpoints").steps()
 
 
-@pytest.mark.parametrize("training", [TRAINING, TRAINING.but(kind="adamw", num_workers=1, freezing=thaw)])
+@pytest.mark.parametrize(
+    "training", [TRAINING, TRAINING.but(kind="adamw", num_workers=1, freezing=thaw, keeps_gradients=True)]
+)
 def test_a_gang_grows_loses_rank_0_and_swaps_a_pod_without_restarting(workers, operator, training):
     operator.found("a", work=training)
     operator.start("b", 2, training)

@@ -142,6 +142,7 @@ class Training:
     """Until the file `hurry` exists each step is slower than the last, so a busy machine does not run out of steps."""
     seconds_per_sample: float = 0.0
     freezing: Callable = stay
+    keeps_gradients: bool = False
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -173,7 +174,7 @@ class Training:
             norm = job.clip_grad_norm_(1.0)
             optimizer.step()
             schedule.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=not self.keeps_gradients)
             place = {"rank": job.rank, "size": job.world_size, "pid": os.getpid(), "sizes": job.batch_sizes}
             result = {"loss": loss.item(), "norm": norm.item(), "ids": batch["id"].tolist()}
             append_line(Path("steps.jsonl"), step=job.step, **result, **place)

@@ -44,7 +44,7 @@ class Replicated(Engine):
         # Reading reports from a GPU's mailbox would stall its queue, so there they go by gloo.
         self._mails_reports = gang.device.type == "cpu"
         self._ddp: DistributedDataParallel | None = None
-        self._parameters: list[nn.Parameter] = []
+        self._parameters = list(self.model.parameters())
         self._trainable: list[bool] = []
         holders.add(self)
         self.regroup()
@@ -62,10 +62,9 @@ class Replicated(Engine):
         return min(wanted, sizes[self.replica])
 
     def backward(self, work: Pass) -> Outcome:
+        self._follow_freezing()
         if self.replicas == 1:
             return self._alone(work)
-        if self._trainable != [each.requires_grad for each in self._parameters]:
-            self.let_go()  # DDP would go on summing only the gradients that it began with.
         ddp = self._ddp or self._wrap(work)
         fractions = [weight / (work.total or self._usual_total) for weight in work.weights]
         parts = []
@@ -86,6 +85,14 @@ class Replicated(Engine):
     def clip(self, max_norm: float) -> torch.Tensor:
         return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
 
+    def _follow_freezing(self) -> None:
+        if (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
+            self._trainable = trainable
+            self.let_go()  # DDP would go on summing only the gradients that it began with.
+            for each in self._parameters:
+                if not each.requires_grad:
+                    each.grad = None  # Momentum would go on moving it where a zero is left, but not on a newcomer.
+
     def _alone(self, work: Pass) -> Outcome:
         total = sum(work.weights) or 1
         parts = [accumulate(self.model, work, i, weight / total, self.device) for i, weight in enumerate(work.weights)]
@@ -93,8 +100,6 @@ class Replicated(Engine):
 
     def _wrap(self, work: Pass) -> DistributedDataParallel:
         self._usual_total = float(self._gang.exchange([sum(work.weights)])().sum()) or 1.0
-        self._parameters = list(self.model.parameters())
-        self._trainable = [each.requires_grad for each in self._parameters]
         slots = _REPORTS + (self.replicas * len(work.report()) if self._mails_reports else 0)
         self._ddp = DistributedDataParallel(
             _Scored(self.model, self.device, slots),
