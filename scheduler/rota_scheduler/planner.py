@@ -25,13 +25,18 @@ def plan(snapshot: Snapshot, policy: Policy | None = None) -> Plan:
     Where nodes or other queues got in the solver's way, a second look may find something better. That is taken now, on
     paper, so that no job is restarted for it in the next cycle.
     """
-    for _ in range(MAX_MIXING_PASSES if any(job.mixed_types for job in snapshot.jobs) else MAX_PASSES):
+    mixing = [job for job in snapshot.jobs if job.mixed_types]
+    earlier = None
+    for _ in range(MAX_MIXING_PASSES if mixing else MAX_PASSES):
         schedule = _schedule(snapshot, policy)
         result = report(schedule, snapshot.explain)
         if schedule.menu.occupancy.in_use:
             result = with_sharing(snapshot, schedule, result, lambda later: _schedule(later, policy))
+        if earlier and any(_restarts_unpriced(job, earlier, result) for job in mixing):
+            return earlier
         if schedule.final or len(snapshot.jobs) > MAX_REPLANNED_JOBS:
             break
+        earlier = result
         snapshot = replace(snapshot, jobs=tuple(_carried_out(job, result) for job in snapshot.jobs))
     return result
 
@@ -54,6 +59,15 @@ def _carried_out(job: Job, result: Plan) -> Job:
     if assignment is job.current or (assignment and job.current and assignment.same_work(job.current)):
         return job
     return replace(job, current=assignment, starting=False, running_seconds=0, waiting_seconds=0)
+
+
+def _restarts_unpriced(job: Job, earlier: Plan, later: Plan) -> bool:
+    """Two live resizes on paper that leave none of the job's real pods. Made one after the other, they stay live."""
+    first, second = earlier.assignments.get(job.name), later.assignments.get(job.name)
+    if not (job.live_resize and job.current and first and second):
+        return False
+    real, between, last = (set(each.workers) for each in (job.current, first, second))
+    return bool(real & between and between & last and not real & last)
 
 
 def _with_leftovers(schedule: Schedule) -> Menu | None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from rota_scheduler.candidates.menu import Menu
 from rota_scheduler.planner import plan
-from rota_scheduler.snapshot import JobClass, MixSpeed, PolicyName, Stalls, Throughput
+from rota_scheduler.snapshot import GpuRange, JobClass, MixSpeed, PolicyName, Stalls, Throughput
 from rota_scheduler.terms import MIXED, Assignment, Worker
 
 from .scenarios import job, nodes, settled, snapshot
@@ -100,3 +100,11 @@ def test_in_random_clusters_plans_with_mixes_stand(seed):
         if draw.random() < 0.5
     )
     settled(replace(given, jobs=jobs))
+
+
+def test_two_live_resizes_on_paper_do_not_add_up_to_a_restart():
+    nearly_done = live("v100-0", "v100-1", steps_remaining=1500, running_seconds=1000)
+    other = replace(
+        live("a100-1", "a100-3", v100=0.9, running_seconds=1000), name="a", gpus=GpuRange(4, 12, (4, 8, 12), 4)
+    )
+    assert hosts(plan(snapshot(cluster(4, 3), [other, nearly_done]))) & {"v100-0", "v100-1"}
