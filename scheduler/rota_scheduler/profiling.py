@@ -21,7 +21,7 @@ from rota_scheduler.terms import MIXED, Cause
 BUDGET_SECONDS = 1800.0
 """No trial starts once the job has had as much GPU time as this long at its largest size."""
 TRIAL_SECONDS = 600.0
-"""A trial that has given no speed by then is given up."""
+"""A trial that has given no speed by then is given up, and is the job's last."""
 SETTLE_SECONDS = 10.0
 """A job is left alone for so long after any change."""
 PAYBACK = 20.0
@@ -177,7 +177,7 @@ def _may_profile(job: Job) -> bool:
 
 
 def _has_budget(job: Job) -> bool:
-    return job.gpu_seconds < BUDGET_SECONDS * job.gpus.largest
+    return not job.trial_failed and job.gpu_seconds < BUDGET_SECONDS * job.gpus.largest
 
 
 def _is_mixed(job: Job) -> bool:

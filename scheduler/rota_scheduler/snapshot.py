@@ -260,6 +260,8 @@ class Job(Record, frozen=True):
     throughput: tuple[Throughput, ...] = ()
     measured: tuple[Throughput, ...] = ()
     mixes: tuple[MixSpeed, ...] = ()
+    trial_failed: bool = False
+    """A profiling trial gave no speed in time."""
     profile: str | None = None
     """Jobs of one profile run alike."""
     model: ModelShape | None = None

@@ -46,6 +46,14 @@ def test_progress_reaches_the_status_and_the_planner(world):
     assert sum(write[1] == "throughputprofiles" for write in world.api.writes) == 1
 
 
+def test_a_trial_that_gives_no_speed_in_time_is_not_repeated(world):
+    world.nodes("A100", 1, 8)
+    world.start(job("slow", (2, 8), steps=10**7, resumable=True))
+    train(world, 6000, {"A100": 0.01}, stall_seconds=400)
+    status = world.status("slow")
+    assert status["trialFailed"] and status["attempt"] <= 5 and status["assignment"]["gpus"] == 8
+
+
 def test_a_job_with_no_speeds_finds_the_fast_type_and_its_sweep_starts_there(world):
     world.nodes("Alpha", 1, 8)
     world.nodes("Beta", 1, 8)

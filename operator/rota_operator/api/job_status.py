@@ -210,6 +210,8 @@ class TrainingJobStatus(Model):
     """It ran out of memory on a shared GPU, and gets a whole one until its template changes."""
     unbalanced: bool = False
     """Its workers last reported that they do not balance their batch, so mixed GPUs go at the slowest one's pace."""
+    trial_failed: bool = False
+    """A profiling trial gave no speed in time, so it gets no more of them."""
     workload_digest: str | None = None
     """Identifies the template and model that `outOfMemory` is about."""
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rota_operator.api import configuration
 from rota_operator.api.job_status import MAX_ALTERNATIVES, Alternative, Ending, Phase, Turn
+from rota_operator.clock import since
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.conditions import shape
@@ -13,10 +14,14 @@ from rota_operator.jobs.records import to_api
 from rota_operator.planning.check import Changes
 from rota_operator.view.jobs import Job, Why
 from rota_scheduler.decision import Plan, Reason
-from rota_scheduler.terms import Assignment
+from rota_scheduler.profiling import TRIAL_SECONDS
+from rota_scheduler.terms import Assignment, Cause
 
 
 def adopt(job: Job, plan: Plan, changes: Changes, explained: bool, planned_at: datetime, now: datetime) -> None:
+    on_trial = job.assignment is not None and job.assignment.cause is Cause.PROFILING
+    if on_trial and since(job.status.resized_at or job.status.running_since, now) >= TRIAL_SECONDS:
+        job.update(trial_failed=True)
     if job.key in changes:
         _change(job, changes[job.key], plan.waiting.get(job.key, ""), now)
     elif job.status.running_since and job.key in plan.assignments:

@@ -116,6 +116,7 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         gpu_memory_mib=status.gpu_memory_mib,
         reports_progress=progress is not None or spec.live_resize,
         unbalanced=status.unbalanced,
+        trial_failed=status.trial_failed,
         current=current,
         starting=current is not None and (status.running_since is None or _regrouping(status)),
         live_resize=live.can_resize(job),

@@ -1012,6 +1012,9 @@ spec:
                 description: Its workers last reported that they do not balance their batch, so mixed GPUs go at the slowest
                   one's pace.
                 type: boolean
+              trialFailed:
+                description: A profiling trial gave no speed in time, so it gets no more of them.
+                type: boolean
               workloadDigest:
                 type: string
                 description: Identifies the template and model that `outOfMemory` is about.
