@@ -44,7 +44,7 @@ class Replicated(Engine):
         # Reading reports from a GPU's mailbox would stall its queue, so there they go by gloo.
         self._mails_reports = gang.device.type == "cpu"
         self._ddp: DistributedDataParallel | None = None
-        self._parameters = list(self.model.parameters())
+        self._parameters: list[nn.Parameter] = []
         self._trainable: list[bool] = []
         holders.add(self)
         self.regroup()
@@ -86,6 +86,7 @@ class Replicated(Engine):
         return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
 
     def _follow_freezing(self) -> None:
+        self._parameters = self._parameters or list(self.model.parameters())  # A script may add layers after Job().
         if (trainable := [each.requires_grad for each in self._parameters]) != self._trainable:
             self._trainable = trainable
             self.let_go()  # DDP would go on summing only the gradients that it began with.
