@@ -107,10 +107,15 @@ def gpu_seconds(job: Job, now: datetime) -> float:
     return status.gpu_seconds + (status.assignment.gpus * seconds if status.assignment else 0)
 
 
+def running_seconds(job: Job, now: datetime) -> float:
+    """On its present assignment."""
+    return since(job.status.resized_at or job.status.running_since, now)
+
+
 def estimated_steps(job: Job, now: datetime) -> float:
     status = job.status
     speed = (status.assignment.steps_per_second if status.assignment else None) or 0.0
-    return min(status.estimated_steps + speed * since(status.resized_at or status.running_since, now), 1e15)
+    return min(status.estimated_steps + speed * running_seconds(job, now), 1e15)
 
 
 def _at_rest(progress: Progress, completed: bool, now: datetime) -> Progress:

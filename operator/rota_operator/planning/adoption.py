@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from rota_operator.api import configuration
 from rota_operator.api.job_status import MAX_ALTERNATIVES, Alternative, Ending, Phase, Turn
-from rota_operator.clock import since
 from rota_operator.jobs import attempts, live
 from rota_operator.jobs.attempts import Verdict
 from rota_operator.jobs.conditions import shape
@@ -20,7 +19,7 @@ from rota_scheduler.terms import Assignment, Cause
 
 def adopt(job: Job, plan: Plan, changes: Changes, explained: bool, planned_at: datetime, now: datetime) -> None:
     on_trial = job.assignment is not None and job.assignment.cause is Cause.PROFILING
-    if on_trial and since(job.status.resized_at or job.status.running_since, now) >= TRIAL_SECONDS:
+    if on_trial and attempts.running_seconds(job, now) >= TRIAL_SECONDS:
         job.update(trial_failed=True)
     if job.key in changes:
         _change(job, changes[job.key], plan.waiting.get(job.key, ""), now)

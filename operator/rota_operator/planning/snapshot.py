@@ -124,7 +124,7 @@ def _job(job: Job, workload: Workload, surroundings: Surroundings, queues: set[s
         hold_seconds=since(status.held_since, now),
         age_seconds=since(job.created_at, now),
         waiting_seconds=0.0 if current else since(status.waiting_since, now),
-        running_seconds=since(status.resized_at or status.running_since, now),
+        running_seconds=attempts.running_seconds(job, now),
         steps_done=done,
         gpu_seconds=attempts.gpu_seconds(job, now),
         shares=turn.shares if turn else request.shares,

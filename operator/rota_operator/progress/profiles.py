@@ -1,6 +1,7 @@
 """ThroughputProfiles: what has been measured goes in, and comes out again in the planner's jobs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import islice
@@ -66,15 +67,12 @@ class Profiles:
 
     def record_speed(self, job: Job, row: Throughput) -> None:
         stored = self._view.profiles.get(job.profile_key)
-        known = (
-            next((each for each in stored.spec.measured if _setting(each) == _setting(row)), None) if stored else None
-        )
-        if _is_news(row, known):
+        if _is_news(row, stored.spec.measured if stored else ()):
             self._pending(job).measured.append(row)
 
     def record_mix(self, job: Job, mix: MixSpeed) -> None:
         stored = self._view.profiles.get(job.profile_key)
-        if _is_news(mix, next((each for each in stored.spec.mixes if each.gpus == mix.gpus), None) if stored else None):
+        if _is_news(mix, stored.spec.mixes if stored else ()):
             self._pending(job).mixes.append(mix)
 
     def record_stall(self, job: Job, kind: str, seconds: float) -> None:
@@ -119,17 +117,10 @@ class Profiles:
     async def _write(self, api: Api, key: str, news: _Unsaved) -> Json:
         (namespace, name), stored = key.split("/"), self._view.profiles.get(key)
         old = stored.spec if stored else ThroughputProfileSpec()
-        rows: dict[tuple[object, ...], Throughput] = {}
-        for row in (*old.measured, *news.measured):
-            rows.pop(_setting(row), None)
-            rows[_setting(row)] = row
-        spec: Json = {"measured": [row.to_json() for row in rows.values()][-MAX_MEASUREMENTS:]}
+        spec: Json = {"measured": _latest((*old.measured, *news.measured))[-MAX_MEASUREMENTS:]}
         spec |= news.fields
         if news.mixes:
-            mixes = list(old.mixes)
-            for mix in news.mixes:
-                mixes = [*(each for each in mixes if each.gpus != mix.gpus), mix]
-            spec["mixes"] = [each.to_json() for each in mixes[-MAX_MIXES:]]
+            spec["mixes"] = _latest((*old.mixes, *news.mixes))[-MAX_MIXES:]
         if news.shared_speeds:
             latest = {(each.gpu_type, each.partners): each for each in (*old.shared_speeds, *news.shared_speeds)}
             spec["sharedSpeeds"] = [each.to_json() for each in latest.values()][-MAX_SHARED_SPEEDS:]
@@ -170,9 +161,21 @@ def blended(old: Stalls | None, news: dict[str, float]) -> Stalls:
     return Stalls(**known | {kind: round((known.get(kind, new) + new) / 2, 2) for kind, new in news.items()})
 
 
-def _is_news(new: Throughput | MixSpeed, known: Throughput | MixSpeed | None) -> bool:
+def _is_news(new: Throughput | MixSpeed, stored: Iterable[Throughput | MixSpeed]) -> bool:
+    known = next((each for each in stored if _setting(each) == _setting(new)), None)
     return known is None or abs(new.steps_per_second - known.steps_per_second) > NOTICEABLE * known.steps_per_second
 
 
-def _setting(row: Throughput) -> tuple[object, ...]:
+def _latest(speeds: Iterable[Throughput | MixSpeed]) -> list[Json]:
+    """The last of each setting, oldest first."""
+    latest: dict[tuple[object, ...], Json] = {}
+    for each in speeds:
+        latest.pop(_setting(each), None)
+        latest[_setting(each)] = each.to_json()
+    return list(latest.values())
+
+
+def _setting(row: Throughput | MixSpeed) -> tuple[object, ...]:
+    if isinstance(row, MixSpeed):
+        return tuple(sorted(row.gpus.items()))
     return row.gpu_type, row.gpus, row.nodes, row.plan, row.cpus_per_gpu
