@@ -286,3 +286,19 @@ def test_an_opportunistic_job_gives_way_even_before_it_has_started(world):
     world.start(job("filler", 8, resumable=True, **{"class": "Opportunistic"}))
     world.start(job("owner", 8))
     assert (world.state("owner")[0], world.endings("filler")) == ("Running", ["Preempted"])
+
+
+def test_a_spot_notice_costs_an_opportunistic_job_only_the_pod_on_that_node(world):
+    world.nodes("A100", 2, 8)
+    world.report = obey
+    fields = {"resumable": True, "liveResize": True, "backoffLimit": 0, "class": "Opportunistic"}
+    manifest = job("live", None, speeds=SPEEDS, steps=10**7, **fields)
+    manifest["spec"]["gpus"] = {"sizes": [8, 16], "perWorker": 8}
+    world.start(manifest)
+    world.wait(2, steps=4)
+    first, second = world.pods("live")
+    notice = {"key": "aws-node-termination-handler/spot-itn", "effect": "NoSchedule"}
+    world.edit_node(first["spec"]["nodeName"], {"spec": {"taints": [notice]}})
+    world.wait(2, steps=4)
+    assert [each["metadata"]["uid"] for each in world.pods("live")] == [second["metadata"]["uid"]]
+    assert (world.gpus("live"), world.status("live")["attempt"]) == (8, 1)
