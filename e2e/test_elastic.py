@@ -43,11 +43,14 @@ def test_a_drain_costs_an_opportunistic_live_job_one_pod(cluster):
     (leaver,) = (each["metadata"]["name"] for each in cluster.pods("filler") if each["metadata"]["uid"] not in others)
 
     # The eviction comes first: once the node is cordoned, the job may leave before the drain's own reaches it.
+    # Until the cordon, a taint keeps it from growing back there: a growth that fails pauses the next for two minutes.
+    cluster.kubectl("taint", "node", "v100-0", "example.com/closed:NoSchedule")
     eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": leaver}}
     cluster.api.request("POST", path("Pod", f"{leaver}/eviction", cluster.namespace), eviction)
     cluster.kubectl("drain", "v100-0", "--delete-emptydir-data")
     cluster.wait_for(lambda: settled_on(cluster, "filler", 8))
 
+    cluster.kubectl("taint", "node", "v100-0", "example.com/closed:NoSchedule-")
     cluster.kubectl("uncordon", "v100-0")
     cluster.wait_for(lambda: settled_on(cluster, "filler", 12))
     status = cluster.status("filler")
